@@ -1,0 +1,1 @@
+"""Rollout workers: the episode loop and the engines that it samples from."""

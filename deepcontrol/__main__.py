@@ -1,0 +1,3 @@
+from deepcontrol.cli import main
+
+main()

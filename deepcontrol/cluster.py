@@ -1,0 +1,90 @@
+"""Joins the Ray cluster that `RAY_ADDRESS` names, or starts a private one on loopback."""
+
+import contextlib
+import logging
+import os
+import secrets
+import site
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+
+import psutil
+
+# Ray reads these on import, so nothing may import it before `connect` or `prepare_environment`.
+QUIET = {
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "HF_HUB_DISABLE_TELEMETRY": "1",
+    "TRANSFORMERS_VERBOSITY": "error",
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
+}
+# Left alone, Ray, vLLM and gloo each pick the machine's outward address and listen on it.
+LOOPBACK = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+    "VLLM_HOST_IP": "127.0.0.1",
+    "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
+}
+
+
+def is_private() -> bool:
+    """Whether this process starts its own cluster, which then ends with it."""
+    return os.environ.get("RAY_ADDRESS", "local") == "local"
+
+
+def prepare_environment() -> None:
+    for name, value in QUIET.items():
+        os.environ.setdefault(name, value)
+    if is_private():
+        os.environ.update(LOOPBACK)
+
+
+@contextlib.contextmanager
+def connect(dashboard: bool = False) -> Iterator[None]:
+    """Ray, for the length of the block. Inside another such block, it is the same connection."""
+    prepare_environment()
+    import ray
+
+    if ray.is_initialized():
+        yield
+    elif is_private():
+        with _private_cluster(dashboard):
+            yield
+    else:
+        with ray.init(logging_level=logging.ERROR):
+            yield
+
+
+@contextlib.contextmanager
+def _private_cluster(dashboard: bool) -> Iterator[None]:
+    import ray
+
+    real_home = str(Path.home())
+    others = set(psutil.Process().children(recursive=True))
+    with tempfile.TemporaryDirectory(prefix="deepcontrol-home-") as home:
+        # Without this file in its home, Ray's dashboard process asks the cloud metadata address where it
+        # is, even with usage statistics off. Ray's daemons get a scratch home; workers get the real one.
+        Path(home, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
+        # With two homes, a token file would be found by only some of the processes.
+        os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        try:
+            os.environ["HOME"] = home
+            try:
+                ray.init(
+                    address="local",
+                    include_dashboard=dashboard,
+                    logging_level=logging.ERROR,
+                    runtime_env={"env_vars": {"HOME": real_home}},
+                )
+            finally:
+                os.environ["HOME"] = real_home
+            yield
+        finally:
+            # An engine's own subprocesses would outlive `ray.shutdown`.
+            started = set(psutil.Process().children(recursive=True)) - others
+            try:
+                ray.shutdown()
+            finally:
+                for process in started:
+                    with contextlib.suppress(psutil.NoSuchProcess):
+                        process.kill()

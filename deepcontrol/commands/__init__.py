@@ -1,0 +1,1 @@
+"""One module for each group of commands. Heavy imports stay inside the commands, so `--help` is quick."""

@@ -1,0 +1,1 @@
+"""The shared vocabulary: settings, protocol, records, question files and answer scores."""

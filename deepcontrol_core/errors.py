@@ -1,0 +1,13 @@
+"""The failures that callers tell apart."""
+
+
+class UserError(Exception):
+    """Bad input. The message names the file, the place and the fix; the command line exits 2."""
+
+
+class RetrievalError(Exception):
+    """The retriever gave no usable answer, after its retries."""
+
+
+class TrainingError(Exception):
+    """The run cannot go on safely; the command line exits 1."""

@@ -1,0 +1,1 @@
+"""Corpora to evidence trees, their indexes, and the service that searches them."""

@@ -1,0 +1,20 @@
+"""A source as its reader found it: a document, nested sections, and paragraphs as leaves."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, field
+
+
+@dataclass(frozen=True)
+class Paragraph:
+    id: str  # the corpus's own, where it has one
+    text: str
+
+
+@dataclass
+class Section:
+    """A document is a section whose title is the document's."""
+
+    title: str
+    children: list[Section | Paragraph] = field(default_factory=list)
+    summary: str | None = None  # the corpus's own
