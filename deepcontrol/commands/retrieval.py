@@ -1,0 +1,167 @@
+"""Build an index, search it, and serve it."""
+
+import asyncio
+import json
+import re
+import signal
+from contextlib import nullcontext
+from dataclasses import asdict
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from deepcontrol import cluster
+from deepcontrol.console import progress, say
+from deepcontrol_core.errors import UserError
+
+app = typer.Typer()
+
+CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
+Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
+MemoryGb = Annotated[
+    float | None, Option(min=0, help="The memory that the index may use. By default, the machine's.")
+]
+
+
+@app.command()
+def index(
+    corpus: Annotated[list[Path], Argument(help="Corpus files, documents, or folders of them.")],
+    out: Annotated[Path, Option(help="The index's folder. An index there is replaced at the very end.")],
+    retriever: Annotated[
+        str | None, Option(help="bm25 (the default), dense, hybrid or pyserini. A prebuilt index implies it.")
+    ] = None,
+    encoder: Annotated[
+        str | None, Option(help="A sentence encoder's name or folder, or `words`. By default, E5-small.")
+    ] = None,
+    query_prefix: Annotated[str | None, Option(help="In place of the encoder's own.")] = None,
+    passage_prefix: Annotated[str | None, Option(help="In place of the encoder's own.")] = None,
+    pooling: Annotated[str | None, Option(help="mean, cls or lasttoken, in place of the encoder's.")] = None,
+    vector_index: Annotated[str | None, Option(help="flat (exact; the default), hnsw or compressed.")] = None,
+    effort: Annotated[int | None, Option(help="More raises an approximate index's recall (64).")] = None,
+    language: Annotated[str | None, Option(help="BM25's stemmer (english), or `none`.")] = None,
+    k1: Annotated[float | None, Option(help="BM25's term saturation (0.9).")] = None,
+    b: Annotated[float | None, Option(help="BM25's length normalisation (0.4).")] = None,
+    summary_words: Annotated[int | None, Option(help="The least words in a summary (20).")] = None,
+    summary_characters: Annotated[int | None, Option(help="The most characters in one (220).")] = None,
+    faiss_index: Annotated[
+        list[Path] | None, Option(help="A prebuilt FAISS index of the corpus. Repeat it for parts, in order.")
+    ] = None,
+    lucene_index: Annotated[Path | None, Option(help="A prebuilt Lucene index of the corpus.")] = None,
+    distribute: Annotated[
+        bool | None, Option(help="Encode on all free GPUs or cores of Ray. On if RAY_ADDRESS is set.")
+    ] = None,
+    as_json: Json = False,
+) -> None:
+    """Turn files or folders into trees and an index. After an interruption, run it again."""
+    from retrieval_service.build import build_index
+
+    if faiss_index and not encoder:
+        raise UserError(
+            "Name the model that made the FAISS index: --encoder intfloat/e5-base-v2 for wiki-18."
+        )
+    if retriever is None and (faiss_index or lucene_index):
+        retriever = "hybrid" if faiss_index and lucene_index else "dense" if faiss_index else "pyserini"
+    options: dict = {
+        "retriever": retriever,
+        "encoder": encoder,
+        "query_prefix": query_prefix,
+        "passage_prefix": passage_prefix,
+        "pooling": pooling,
+        "vector_index": vector_index,
+        "effort": effort,
+        "language": language,
+        "k1": k1,
+        "b": b,
+        "summary_words": summary_words,
+        "summary_characters": summary_characters,
+    }
+    encodes = retriever in ("dense", "hybrid") and not faiss_index
+    distribute = encodes and (not cluster.is_private() if distribute is None else distribute)
+    with cluster.connect() if distribute else nullcontext():
+        manifest = build_index(
+            corpus,
+            out,
+            faiss_index=faiss_index or (),
+            lucene_index=lucene_index,
+            distribute=distribute,
+            progress=progress,
+            **{name: value for name, value in options.items() if value is not None},
+        )
+    say(f"Indexed {manifest.passages:,} passages of {manifest.documents:,} documents in {out}.")
+    if manifest.recall is not None:
+        say(f"It finds {manifest.recall:.1%} of an exact search's top 10. A larger --effort finds more.")
+    if as_json:
+        print(manifest.model_dump_json())
+
+
+@app.command()
+def search(
+    where: Annotated[str, Argument(metavar="DIR_OR_URL", help="An index, or a running service.")],
+    query: str,
+    k: Annotated[int, Option("-k", min=1, help="How many sources.")] = 5,
+    memory_gb: MemoryGb = None,
+    as_json: Json = False,
+) -> None:
+    """Look something up."""
+    from retrieval_service.client import connect, open_local
+
+    retriever = connect(where, retries=2) if "://" in where else open_local(Path(where), memory_gb=memory_gb)
+    hits = asyncio.run(retriever.search(query, k))
+    if as_json:
+        print(json.dumps([asdict(hit) for hit in hits]))
+    elif not hits:
+        say("Nothing matches.")
+    else:
+        for rank, hit in enumerate(hits, 1):
+            best = hit.passages[0]
+            lines = f"{rank}. {hit.title} ({hit.score:.3f})", f"   [{best.corpus_id}] {best.text}"
+            # A document's control characters must not reach the terminal.
+            print(*(CONTROLS.sub(" ", line) for line in lines), sep="\n")
+
+
+@app.command("serve-retrieval")
+def serve_retrieval(
+    index: Annotated[Path, Argument(metavar="DIR", help="An index.")],
+    port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
+    host: Annotated[str, Option(help="Any but loopback needs DEEPCONTROL_RETRIEVAL_TOKEN.")] = "127.0.0.1",
+    name: Annotated[str, Option(help="Jobs on the same cluster can use it as the address.")] = "retrieval",
+    replicas: Annotated[int, Option(min=1, help="How many always run.")] = 1,
+    max_replicas: Annotated[int | None, Option(min=1, help="How many may run under load.")] = None,
+    gpus: Annotated[int, Option(min=0, help="GPUs that each replica spreads the vectors over.")] = 0,
+    threads: Annotated[int | None, Option(min=1, help="CPU threads for each replica.")] = None,
+    memory_gb: MemoryGb = None,
+    stop: Annotated[bool, Option("--stop", help="Remove the service from the cluster instead.")] = False,
+    as_json: Json = False,
+) -> None:
+    """Deploy the retrieval service: on the cluster at RAY_ADDRESS to stay, else here until Ctrl-C."""
+    from retrieval_service.http_api import token_for
+    from retrieval_service.manifest import read_manifest
+
+    if stop and cluster.is_private():
+        raise UserError("--stop needs RAY_ADDRESS. Without it, the service ends with its command.")
+    if not stop:  # what can be refused before Ray's slow start
+        read_manifest(index)
+        token_for(host)
+    with cluster.connect():
+        from retrieval_service.app import deploy, remove
+
+        if stop:
+            return remove(name)
+        url = deploy(
+            index,
+            name=name,
+            port=port,
+            host=host,
+            replicas=replicas,
+            max_replicas=max_replicas,
+            gpus=gpus,
+            threads=threads,
+            memory_gb=memory_gb,
+        )
+        print(json.dumps({"url": url, "name": name}) if as_json else url, flush=True)
+        ending = "Ctrl-C stops it" if cluster.is_private() else "It runs until this command with --stop"
+        say(f"Ready. The API is described at {url}/docs. {ending}.")
+        while cluster.is_private():
+            signal.pause()

@@ -1,0 +1,176 @@
+"""The Ray Serve application: replicas of the index and, if a port is given, an HTTP server in front."""
+
+import asyncio
+import logging
+import os
+import re
+import socket
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import ray
+from ray import serve
+
+from deepcontrol_core.errors import RetrievalError, UserError
+from retrieval_service.calls import Method
+from retrieval_service.local import LocalRetriever
+from retrieval_service.manifest import Manifest, read_manifest
+
+QUIET = {"log_level": "WARNING", "enable_access_log": False}
+NODE_ID = "ray.io/node-id"
+
+
+class Replica:
+    def __init__(
+        self, index: Path, manifest: Manifest, gpus: int, threads: int, memory_gb: float | None
+    ) -> None:
+        os.environ["OMP_NUM_THREADS"] = str(threads)  # torch and FAISS are imported after this
+        self.retriever = LocalRetriever(index, manifest, gpus, memory_gb)
+
+    async def call(self, method: Method, items: Sequence) -> list:
+        return await self.retriever.call(method, items)
+
+
+class Gateway:
+    """Listens itself, and passes queries on in batches.
+
+    Serve's proxy would make an actor call for each request, and its port is fixed for the whole cluster.
+    """
+
+    async def __init__(  # type: ignore[misc]
+        self, replicas: Any, name: str, host: str, port: int, token_digest: bytes | None
+    ) -> None:
+        # `replicas` is there to make them part of the application; they are reached by its name.
+        import uvicorn
+
+        from retrieval_service.http_api import create_api
+        from retrieval_service.remote import ServeRetriever
+
+        retriever = ServeRetriever(name, retries=2)
+        retriever.slots = 32  # enough unanswered batches for the autoscaler to see a queue
+        api = create_api(retriever, ServeRetriever(name, deadline=6, retries=0), token_digest)
+        config = uvicorn.Config(api, log_config=None, access_log=False, timeout_keep_alive=120, ws="none")
+        self.server = uvicorn.Server(config)
+        self.serving = asyncio.create_task(self.server.serve([_listen(host, port)]))
+
+    async def check_health(self) -> None:
+        if self.serving.done():
+            raise RuntimeError("The HTTP server stopped.")
+
+    async def __del__(self) -> None:  # Serve awaits it
+        if hasattr(self, "serving"):
+            self.server.should_exit = True
+            await asyncio.wait([self.serving], timeout=5)
+
+
+def _listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
+
+
+def deploy(
+    index: Path,
+    *,
+    name: str = "retrieval",
+    port: int | None = None,
+    host: str = "127.0.0.1",
+    replicas: int = 1,
+    max_replicas: int | None = None,
+    gpus: int = 0,
+    threads: int | None = None,
+    memory_gb: float | None = None,
+) -> str:
+    """Deploy on the connected cluster, wait until it is ready, and return the address for `connect`.
+
+    That is a URL (port 0 picks a free port), or without a port the name. An application of that name is
+    replaced. `gpus` and `threads` are for each replica; `memory_gb` overrides the measured memory.
+    """
+    index, manifest = index.resolve(), read_manifest(index)
+    nodes = _nodes_with(index / manifest.data)
+    cores = [int(node["Resources"].get("CPU", 0)) for node in nodes]
+    if gpus:
+        room = sum(int(node["Resources"].get("GPU", 0)) // gpus for node in nodes)
+        if room < replicas:
+            raise UserError(
+                f"The machines that hold {index} have GPUs for {room} replicas with {gpus} each, "
+                f"not for {replicas}. Ask for fewer."
+            )
+    # A job's own service shares its machines with the trainer, and GPUs are never taken unasked.
+    threads = threads or min(max(max(cores) // (2 if port is None else 1), 1), 8)
+    if max_replicas is None:
+        max_replicas = replicas if gpus else max(replicas, sum(cores) // (2 * threads))
+    if not 1 <= replicas <= max_replicas:
+        raise UserError(f"Replicas must be at least 1 and at most their maximum, {max_replicas}.")
+
+    logging.getLogger("ray.serve").setLevel(logging.WARNING)
+    serve.start(
+        proxy_location="Disabled",
+        logging_config={"log_level": "ERROR"},
+        # Serve's controller warns of its own use of a deprecated call.
+        controller_options={"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}},
+    )
+    common = {"logging_config": QUIET, "max_constructor_retry_count": 3, "graceful_shutdown_wait_loop_s": 0.2}
+    holders = ",".join(node["NodeID"] for node in nodes)
+    application = serve.deployment(
+        Replica,
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "label_selector": {NODE_ID: f"in({holders})"}},
+        max_ongoing_requests=64,
+        autoscaling_config={
+            "min_replicas": replicas,
+            "max_replicas": max_replicas,
+            "target_ongoing_requests": 8,
+            "upscale_delay_s": 10,
+        },
+        **common,
+    ).bind(index, manifest, gpus, threads, memory_gb)
+    address = name
+    if port is not None:
+        from retrieval_service.http_api import token_for
+
+        token_digest = token_for(host)
+        remove(name)  # it may hold the port
+        with _listen(host, port) as trial:
+            port = trial.getsockname()[1]
+        here = {NODE_ID: ray.get_runtime_context().get_node_id()}
+        gateway = serve.deployment(
+            Gateway, ray_actor_options={"num_cpus": 0, "label_selector": here}, **common
+        )
+        application = gateway.bind(application, name, host, port, token_digest)
+        reachable = ray.util.get_node_ip_address() if host in ("0.0.0.0", "::") else host
+        address = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+    try:
+        serve.run(application, name=name, route_prefix=None)
+    except BaseException as error:
+        remove(name)
+        if not isinstance(error, RuntimeError):
+            raise
+        # Serve passes on only the text of a replica's traceback.
+        if causes := re.findall(r"UserError: (.*)", str(error)):
+            raise UserError(causes[-1]) from error
+        raise RetrievalError(f"The retrieval service did not start. {error}") from error
+    return address
+
+
+def remove(name: str) -> None:
+    """Stop an application, if there is one of that name."""
+    if name in serve.status().applications:
+        serve.delete(name)
+
+
+def _nodes_with(data: Path) -> list[dict[str, Any]]:
+    """The machines that see the index at this path: all of them, if the file system is shared."""
+    nodes = [node for node in ray.nodes() if node["Alive"]]
+    if len(nodes) == 1:
+        return nodes
+    exists = ray.remote(num_cpus=0)(lambda: data.is_dir())
+    checks = [exists.options(label_selector={NODE_ID: node["NodeID"]}).remote() for node in nodes]
+    holders = [node for node, holds in zip(nodes, ray.get(checks, timeout=120), strict=True) if holds]
+    if not holders:
+        raise UserError(f"No machine of the cluster has {data}. Copy the whole index there.")
+    return holders

@@ -1,0 +1,34 @@
+"""The calls that the service answers, and their limits. Each method takes a list and answers every item."""
+
+from dataclasses import dataclass
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+TOKEN_VARIABLE = "DEEPCONTROL_RETRIEVAL_TOKEN"
+MAX_ITEMS = 4096  # in one request
+MAX_RESULTS = 65_536  # in one response: the sum of its queries' k
+MAX_BODY_BYTES = 16 * 2**20
+MAX_DEPTH = 2048  # passages ranked for one query
+MAX_HIT_PASSAGES = 16
+QUERY_CHARACTERS = 2000
+
+Method = Literal["search", "retrieve", "expand", "vectors", "background_distance", "ping"]
+
+
+@dataclass(frozen=True)
+class Search:
+    query: str
+    k: Annotated[int, Field(ge=0)] = 5
+
+
+@dataclass(frozen=True)
+class Expand:
+    node: str
+    query: str = ""
+    limit: Annotated[int, Field(ge=0)] = 5
+
+
+def clean(query: str) -> str:
+    """The part of a query that counts. Half a surrogate pair, which JSON allows, would stop a tokenizer."""
+    return query.strip()[:QUERY_CHARACTERS].encode(errors="replace").decode()

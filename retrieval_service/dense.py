@@ -1,0 +1,37 @@
+"""Dense retrieval: the query's vector against the passages', which stay in a mapped file."""
+
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+from cachetools import LRUCache
+
+from retrieval_service.batching import cached
+from retrieval_service.encode import VECTORS
+from retrieval_service.encoders import load_encoder
+from retrieval_service.manifest import IndexOptions
+from retrieval_service.ranking import Ranking, best
+
+# Queries [n, dimensions] and a depth, to scores and rows [n, depth]. Row -1 is no result.
+Nearest = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
+
+
+class Dense:
+    def __init__(self, folder: Path, options: IndexOptions, gpus: int) -> None:
+        from retrieval_service.nearest import open_nearest
+
+        self.vectors = np.asarray(np.load(folder / VECTORS, mmap_mode="r"))
+        self.encoder = load_encoder(options, "cuda" if gpus else "cpu")
+        self.nearest: Nearest = open_nearest(folder, self.vectors, options, gpus)
+        # An expansion comes with the query of the search before it.
+        self.recent: LRUCache[str, np.ndarray] = LRUCache(8192)
+
+    def rank(self, queries: Sequence[str], depth: int) -> list[Ranking]:
+        scores, rows = self.nearest(self._encode(queries), min(depth, len(self.vectors)))
+        return [best(row[row >= 0], score[row >= 0], depth) for row, score in zip(rows, scores, strict=True)]
+
+    def score(self, query: str, span: range) -> np.ndarray:
+        return self.vectors[span.start : span.stop] @ self._encode([query])[0]
+
+    def _encode(self, queries: Sequence[str]) -> np.ndarray:
+        return np.stack(cached(self.recent, queries, lambda new: self.encoder.encode(new, query=True)))

@@ -1,0 +1,59 @@
+"""Text to unit vectors."""
+
+from collections.abc import Sequence
+from typing import Protocol
+
+import numpy as np
+
+from retrieval_service.analyzer import Analyzer
+from retrieval_service.manifest import IndexOptions
+
+WORDS = "words"
+BACKGROUND_SAMPLE = 64  # passages, where they must be encoded for the purpose
+
+
+class Encoder(Protocol):
+    dimensions: int
+
+    def encode(self, texts: Sequence[str], *, query: bool = False) -> np.ndarray:
+        """float32 [texts, dimensions]"""
+
+
+class HashedWords:
+    """A bag of words, which needs neither a download nor torch."""
+
+    dimensions = 512
+
+    def __init__(self, language: str) -> None:
+        self.analyzer = Analyzer(language)
+
+    def encode(self, texts: Sequence[str], *, query: bool = False) -> np.ndarray:
+        vectors = np.zeros((len(texts), self.dimensions), np.float32)
+        for vector, text in zip(vectors, texts, strict=True):
+            terms, counts = np.unique(self.analyzer.terms(text).view(np.int64), return_counts=True)
+            np.add.at(vector, terms % self.dimensions, np.sign(terms) * (1 + np.log(counts)))
+        vectors[~vectors.any(axis=1), 0] = 1  # a text without words still gets a unit vector
+        return vectors / np.linalg.norm(vectors, axis=1, keepdims=True)
+
+
+def load_encoder(options: IndexOptions, device: str | None = "cpu") -> Encoder:
+    """With no device, a GPU if there is one."""
+    if options.encoder == WORDS:
+        return HashedWords(options.language)
+    from retrieval_service.sentence_encoder import SentenceEncoder
+
+    return SentenceEncoder(options, device)
+
+
+def sample_rows(rows: int, size: int) -> np.ndarray:
+    """The same sample every time, so that every replica and every build agrees."""
+    return np.sort(np.random.default_rng(0).choice(rows, min(size, rows), replace=False))
+
+
+def background_distance(vectors: np.ndarray) -> float:
+    """1 minus the mean cosine over all pairs of different rows. Never 0, since novelty is divided by it."""
+    count = len(vectors)
+    if count < 2:
+        return 1.0
+    total = vectors.sum(axis=0, dtype=np.float64)
+    return max(1 - float(total @ total - count) / (count * (count - 1)), 1e-3)
