@@ -1,4 +1,4 @@
-"""Answer scores: SQuAD's exact match and token F1, extended to scripts other than English's."""
+"""Answer scores: SQuAD's exact match and token F1, carried over to other scripts."""
 
 import string
 import unicodedata
@@ -7,38 +7,56 @@ from collections.abc import Sequence
 
 import regex
 
-# Scripts written without spaces between words, where each character counts as one.
+# Scripts written without spaces between words, where each character counts as a word.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
 _WORD = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
-_PUNCTUATION = regex.compile(rf"[\p{{P}}{regex.escape(string.punctuation)}]")
 _ARTICLE = regex.compile(r"\b(?:a|an|the)\b")
-
-
-def words(text: str) -> list[str]:
-    return _WORD.findall(text)
+_OTHER_WIDTH = regex.compile("[\uff00-\uffef]+")
+_ASCII_MARKS = regex.escape(string.punctuation)
+_NOT_LATIN = r"[^\P{L}\p{Latin}]"
+# SQuAD keeps the dashes and curly quotes of English, so they go only beside another script.
+_PUNCTUATION = regex.compile(
+    rf"(?<={_NOT_LATIN})\p{{P}}+|\p{{P}}+(?={_NOT_LATIN})|[{_ASCII_MARKS}]|[^\P{{P}}\u2010-\u2037]"
+)
+_ANY_MARK = regex.compile(rf"[\p{{P}}{_ASCII_MARKS}]")
+_WORD_BREAK = regex.compile(rf"(?!(?<=\d)[.,]\d){_ANY_MARK.pattern}")
 
 
 def normalize(text: str) -> str:
-    """Lower case, without punctuation or English articles, one space between words."""
-    return " ".join(_tokens(text))
-
-
-def _tokens(text: str) -> list[str]:
-    return words(_ARTICLE.sub(" ", _PUNCTUATION.sub("", unicodedata.normalize("NFKC", text).lower())))
+    """Lower case, without punctuation or English articles, and with one space between words."""
+    return " ".join(_WORD.findall(_ARTICLE.sub(" ", _PUNCTUATION.sub("", _fold(text)))))
 
 
 def exact_match(prediction: str | None, answers: Sequence[str]) -> float:
+    """1 if the prediction equals any of the answers."""
     said = _tokens(prediction or "")
     return float(bool(said) and any(said == _tokens(answer) for answer in answers))
 
 
 def f1(prediction: str | None, answers: Sequence[str]) -> float:
+    """The best overlap in words with any of the answers: "Paris, France" against "Paris" is 2/3."""
     said = Counter(_tokens(prediction or ""))
     golds = (Counter(_tokens(answer)) for answer in answers)
-    return max((2 * (said & g).total() / (said.total() + g.total()) for g in golds if g), default=0.0)
+    return max(
+        (2 * (said & gold).total() / (said.total() + gold.total()) for gold in golds if gold), default=0.0
+    )
 
 
 def contains_answer(text: str, answers: Sequence[str]) -> bool:
-    text = f" {normalize(text)} "
-    return any(f" {answer} " in text for answer in map(normalize, answers) if answer)
+    """Whether the text has an answer as whole words: "Paris" is in "Paris-based", not in "Parisian"."""
+    for marks, replacement in ((_ANY_MARK, ""), (_WORD_BREAK, " ")):
+        within, *wanted = (normalize(marks.sub(replacement, _fold(item))) for item in (text, *answers))
+        if any(f" {answer} " in f" {within} " for answer in wanted if answer):
+            return True
+    return False
+
+
+def _fold(text: str) -> str:
+    text = _OTHER_WIDTH.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
+    return unicodedata.normalize("NFC", text).lower()
+
+
+def _tokens(text: str) -> list[str]:
+    """Answers like "The The", "A+" and "*" normalise to nothing, yet must differ from no answer."""
+    return normalize(text).split() or _PUNCTUATION.sub("", _fold(text)).split() or _fold(text).split()

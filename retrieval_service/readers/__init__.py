@@ -1,32 +1,33 @@
-"""Corpus files and folders of documents, as trees."""
+"""Corpus files and folders of documents, read one source at a time as trees."""
 
-import json
 from collections.abc import Iterator, Sequence
+from itertools import chain, groupby
 from pathlib import Path
 
-from retrieval_service.tree import Paragraph, Section
+from deepcontrol_core.errors import UserError
+from retrieval_service.readers.documents import read_document
+from retrieval_service.readers.folders import corpus_files
+from retrieval_service.readers.rows import corpus_rows, documents_from_rows
+from retrieval_service.readers.splitting import split_paragraphs
+from retrieval_service.tree import Section
 
 
 def read_corpus(paths: Sequence[Path], *, split_long: bool = True) -> Iterator[Section]:
-    for path in paths:
-        document = None
-        with path.open(encoding="utf-8-sig") as lines:
-            for number, row in enumerate(map(json.loads, lines)):
-                if "contents" in row:
-                    title, _, text = row["contents"].partition("\n")
-                    title = title.strip('"')
-                else:
-                    title, text = row.get("title", ""), row["text"]
-                if document is None or document.title != title:
-                    if document is not None:
-                        yield document
-                    document = Section(title, summary=row.get("summary"))
-                node, headings = document, row.get("section") or []
-                for heading in [headings] if isinstance(headings, str) else headings:
-                    last = node.children[-1] if node.children else None
-                    if not (isinstance(last, Section) and last.title == heading):
-                        node.children.append(last := Section(heading))
-                    node = last
-                node.children.append(Paragraph(str(row.get("id", number)), text))
-        if document is not None:
-            yield document
+    """Leaves come in row order. Without `split_long`, row i is leaf i, as a prebuilt index needs."""
+    found = False
+    for is_document, files in groupby(corpus_files(paths), key=lambda file: file.is_document):
+        if is_document:
+            documents: Iterator[Section] = (read_document(file.path, file.name) for file in files)
+        else:
+            # Together, since an article may run on from one shard into the next.
+            rows = chain.from_iterable(corpus_rows(file.path) for file in files)
+            documents = documents_from_rows(rows, whole_rows=not split_long)
+        for document in documents:
+            if document.children:
+                found = True
+                yield split_paragraphs(document) if split_long else document
+    if not found:
+        raise UserError(
+            f"No text in {', '.join(map(str, paths))}. Give Markdown, HTML, text or PDF files, "
+            "or a table with `title` and `text`."
+        )

@@ -1,0 +1,78 @@
+"""CSV and TSV as spreadsheets save them: any usual separator, notes above the header, empty rows."""
+
+import csv
+from collections.abc import Collection, Iterator
+from itertools import chain, islice
+from pathlib import Path
+
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.tables.cells import MissingColumnError, Rows, field_name
+
+SEPARATORS = ",\t;|"
+HEADER_WITHIN = 20  # lines
+
+csv.field_size_limit(100_000_000)  # a cell may hold a whole document
+
+
+def delimited_rows(path: Path, lines: Iterator[str], first: int, columns: Collection[str]) -> Rows:
+    """`lines` starts at line number `first`. The header is the early line with the most of `columns`."""
+    head = list(islice(lines, HEADER_WITHIN))
+    candidates = (
+        (at, separator, [field_name(cell) for cell in next(_reader([line], separator, strict=False), [])])
+        for at, line in enumerate(head)
+        for separator in SEPARATORS
+    )
+    at, separator, names = max(candidates, key=lambda candidate: len({*candidate[2]} & {*columns}))
+    known = [name for name in names if name in columns]
+    if not known:
+        raise MissingColumnError(
+            f"{path}, line {first}: {head[0].strip()[:60]!r} is not a header that names a known column. "
+            f"Add one, with names from: {', '.join(columns)}."
+        )
+    if twice := next((name for name in known if known.count(name) > 1), None):
+        raise UserError(f"{path}, line {first + at}: two columns are named {twice!r}. Rename one.")
+    for place, cells in _records(str(path), chain(head[at + 1 :], lines), first + at + 1, separator):
+        if not any(map(str.strip, cells)):
+            continue
+        if any(map(str.strip, cells[len(names) :])):
+            raise UserError(
+                f"{place}: {len(cells)} cells under a header of {len(names)}. "
+                f"Put a cell that holds {separator!r} in double quotes."
+            )
+        # Joined files repeat their header.
+        if not all(
+            cell.strip().lower().replace(" ", "_") == n for cell, n in zip(cells, names, strict=False)
+        ):
+            yield place, dict(zip(names, cells, strict=False))
+
+
+def _reader(lines: Collection[str] | Iterator[str], separator: str, strict: bool) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def _records(name: str, lines: Iterator[str], number: int, separator: str) -> Iterator[tuple[str, list[str]]]:
+    taken: list[str] = []
+
+    def tracked() -> Iterator[str]:
+        for line in lines:
+            taken.append(line)
+            yield line
+
+    reader = _reader(tracked(), separator, strict=True)
+    while True:
+        place = f"{name}, line {number}"
+        try:
+            cells = next(reader)
+        except StopIteration:
+            return
+        except csv.Error as error:
+            if separator != "\t" or len(taken) > 1 or taken[0].count('"') % 2:
+                raise UserError(
+                    f"{place}: a quoted cell does not end properly ({error}). "
+                    'Close it, and write a quote inside it twice ("").'
+                ) from None
+            # Many TSV files are not quoted at all, and a cell may still begin with a quotation.
+            cells = taken[0].rstrip("\n").split("\t")
+        yield place, cells
+        number += len(taken)
+        taken.clear()
