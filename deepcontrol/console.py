@@ -34,7 +34,8 @@ def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
         speed_estimate_period=3600,
         disable=not console.is_terminal,
     )
-    task = bar.tasks[bar.add_task(label, total=total)]
+    bar.add_task(label, total=total)
+    (task,) = bar.tasks
     logged = time.monotonic()
 
     def advance(count: int) -> None:
