@@ -1,0 +1,27 @@
+"""Which models packed rows are valid for."""
+
+from typing import Any
+
+from deepcontrol_core.errors import UserError
+
+# Config fields that announce something other than softmax attention over earlier tokens.
+UNSUPPORTED = {
+    "attn_logit_softcapping": "soft-capped attention",
+    "swiglu_limit": "attention sinks",
+    "alibi": "ALiBi positions",
+    "state_size": "recurrent layers",
+    "mamba_d_state": "recurrent layers",
+    "vision_config": "a vision tower",
+}
+
+
+def require_supported(config: Any) -> None:
+    """Refuses, by name, a transformers config whose episodes would leak into each other or be mis-scored."""
+    features = [feature for name, feature in UNSUPPORTED.items() if getattr(config, name, None)]
+    layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
+    features += [f"{layer} layers" for layer in sorted(layers)]
+    if features:
+        raise UserError(
+            f"{config.name_or_path} ({config.model_type}) has {' and '.join(features)}, which DeepControl "
+            "cannot train. Use a text model with ordinary attention, such as Qwen2.5, Qwen3 or Llama."
+        )

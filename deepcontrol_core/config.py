@@ -1,0 +1,172 @@
+"""Settings from a YAML file and `key=value` overrides."""
+
+import dataclasses
+import difflib
+import json
+from collections.abc import Hashable, Iterator, Sequence
+from itertools import groupby
+from pathlib import Path
+from typing import Any, Literal, get_args, get_origin, get_type_hints
+
+import yaml
+from pydantic import TypeAdapter, ValidationError
+
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.settings import Settings
+
+ADAPTER = TypeAdapter(Settings)
+TEMPLATE_FIELDS = {
+    "prompt": "question",
+    "results": "items",
+    "information": "items",
+    "node": "id",
+    "passage": "text",
+    "expand": "ids",
+    "answer": "text",
+}
+
+
+def walk(section: Any = Settings, prefix: str = "") -> Iterator[tuple[str, Any, dataclasses.Field]]:
+    """Every setting's dotted key, type and field."""
+    hints = get_type_hints(section)
+    for field in dataclasses.fields(section):
+        if dataclasses.is_dataclass(hints[field.name]):
+            yield from walk(hints[field.name], f"{prefix}{field.name}.")
+        else:
+            yield prefix + field.name, hints[field.name], field
+
+
+TYPES = {key: hint for key, hint, _ in walk()}
+
+
+def load_settings(path: Path | None = None, overrides: Sequence[str] = ()) -> Settings:
+    values = _read(path) if path else {}
+    origins = dict.fromkeys(values, str(path))
+    for override in overrides:
+        key, equals, text = override.partition("=")
+        if not equals:
+            raise UserError(f"Override {override!r} has no value. Write key=value, as in train.steps=10.")
+        is_text = key.startswith("protocol.templates.") and text != "null"
+        values[key] = text if is_text else _parse(text, f"Override {key}")
+        origins[key] = "The command line"
+
+    nested: dict[str, Any] = {}
+    for key, value in values.items():
+        if key not in TYPES:
+            raise UserError(f"{origins[key]}: {_unknown(key)}")
+        *sections, name = key.split(".")
+        place = nested
+        for section in sections:
+            place = place.setdefault(section, {})
+        is_list = get_origin(TYPES[key]) is tuple
+        place[name] = [value] if is_list and not isinstance(value, list) else value
+    try:
+        settings = ADAPTER.validate_python(nested)
+    except ValidationError as invalid:
+        lines = []
+        for error in invalid.errors():
+            key = ".".join(part for part in error["loc"] if isinstance(part, str))
+            lines.append(f"{origins[key]}: {key} is {error['input']!r}. {error['msg']}.")
+        raise UserError("\n".join(lines)) from None
+    if conflicts := list(_conflicts(settings)):
+        raise UserError("\n".join(f"{path or 'Settings'}: {conflict}" for conflict in conflicts))
+    return settings
+
+
+def to_yaml(settings: Settings) -> str:
+    return yaml.safe_dump(ADAPTER.dump_python(settings, mode="json"), sort_keys=False, allow_unicode=True)
+
+
+def reference() -> str:
+    """Every setting, as the Markdown of docs/settings.md."""
+    lines = [
+        "# Settings\n",
+        "Set them in a YAML file, or as `key=value` after the config on the command line. A list is written",
+        "`key=[a,b]`. Paths are relative to the working directory. `deepcontrol settings` prints this page, and",
+        "`deepcontrol settings CONFIG` a config in full.",
+    ]
+    for section, members in groupby(walk(), lambda setting: setting[0].rpartition(".")[0]):
+        lines += [f"\n## {section or 'General'}\n", "| Setting | Default | Meaning |", "|---|---|---|"]
+        for key, hint, field in members:
+            meaning = field.metadata["description"]
+            if get_origin(hint) is Literal:
+                meaning += f" One of: {', '.join(get_args(hint))}."
+            lines.append(f"| `{key}` | `{json.dumps(field.default)}` | {meaning} |")
+    return "\n".join(lines) + "\n"
+
+
+def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]:
+    a, b = (dict(_flatten(dataclasses.asdict(settings))) for settings in (first, second))
+    return {key: (a[key], b[key]) for key in a if a[key] != b[key]}
+
+
+class _Loader(yaml.SafeLoader):
+    """Refuses a repeated key, where PyYAML would silently drop the first."""
+
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
+        seen = set()
+        for key, _ in node.value:
+            if str(key.value) in seen:
+                raise yaml.MarkedYAMLError(problem=f"{key.value!r} stands twice", problem_mark=key.start_mark)
+            seen.add(str(key.value))
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.YAMLError as error:
+        raise UserError(f"{origin} is not valid YAML: {error}") from None
+
+
+def _read(path: Path) -> dict[str, Any]:
+    try:
+        content = _parse(path.read_bytes(), str(path)) or {}
+    except OSError as error:
+        raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
+    if not isinstance(content, dict):
+        raise UserError(f"{path} must hold settings by name, such as `model: NAME`.")
+    return dict(_flatten(content))
+
+
+def _flatten(values: dict, prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in values.items():
+        key = f"{prefix}{name}"
+        if isinstance(value, dict) and key not in TYPES:
+            yield from _flatten(value, f"{key}.")
+        elif value is not None or not _members(key):  # a section with every line commented out is fine
+            yield key, value
+
+
+def _members(section: str) -> list[str]:
+    return [key for key in TYPES if key.startswith(f"{section}.")]
+
+
+def _unknown(key: str) -> str:
+    if members := _members(key):
+        return f"{key} is a section. Set one of {', '.join(members)}."
+    misplaced = [known for known in TYPES if known.rpartition(".")[2] == key.rpartition(".")[2].lower()]
+    close = difflib.get_close_matches(key.lower(), misplaced or TYPES, n=1, cutoff=0 if misplaced else 0.5)
+    hint = f"Did you mean {close[0]}?" if close else "`deepcontrol settings` lists them all."
+    return f"there is no setting {key}. {hint}"
+
+
+def _conflicts(settings: Settings) -> Iterator[str]:
+    control, retrieval, data = settings.control, settings.retrieval, settings.data
+    if not all(0 <= p <= 1 for p in control.schedule):
+        yield "control.schedule holds probabilities, so each must be from 0 to 1."
+    if control.gain_ceiling <= control.gain_floor:
+        yield "control.gain_ceiling must be above control.gain_floor."
+    if settings.learner.algorithm == "grpo" and settings.train.samples < 2:
+        yield "GRPO compares episodes of one question. Set train.samples to 2 or more."
+    sources = [name for name in ("address", "index", "corpus") if getattr(retrieval, name)]
+    if len(sources) > 1:
+        yield f"retrieval has both {sources[0]} and {sources[1]}. Clear one, with null or []."
+    if data.world and (data.train or data.validation or retrieval.corpus):
+        yield "data.world brings its own questions and corpus. Set data.world=0 to use your files."
+    if 0 < data.world < 10:
+        yield "data.world must be at least 10, so that some people can be held out."
+    for name, required in TEMPLATE_FIELDS.items():
+        template = getattr(settings.protocol.templates, name)
+        if template is not None and f"{{{required}}}" not in template:
+            yield f"protocol.templates.{name} must contain {{{required}}}."

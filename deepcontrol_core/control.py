@@ -1,0 +1,54 @@
+"""How a rollout worker talks to the controller, which keeps no state: each call brings what it needs."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from deepcontrol_core.evidence import Passage
+from deepcontrol_core.records import ActionKind, Guidance, SearchStep
+
+
+@dataclass(frozen=True)
+class Candidate:
+    """A retrieved passage that may be worth opening."""
+
+    passage: Passage
+    novelty: float
+    gain: float = 0.0  # in the gold score, were it shown; the worker measures it
+
+
+@dataclass(frozen=True)
+class Assessment:
+    novelty: float
+    candidates: list[Candidate]  # for the worker to score
+
+
+@dataclass(frozen=True)
+class Situation:
+    """An episode at the moment that the agent searches or answers."""
+
+    action: ActionKind
+    steps: Sequence[SearchStep]  # all finished, each with its novelty and gain
+    gold_score: float | None  # after the last observation
+    turns_left: int  # after this one
+    interventions: int
+
+
+@dataclass(frozen=True)
+class Verdict:
+    effectiveness: list[float]  # one for each step
+    utility: list[float]
+    guidance: Guidance | None
+
+
+class Controller(Protocol):
+    async def assess(self, found: Sequence[Passage], earlier: Sequence[str], shown: set[str]) -> Assessment:
+        """A search's novelty against the passages of earlier steps, and which passages to score."""
+
+    async def resolve(
+        self, candidates: Sequence[Candidate], numbers: Mapping[str, int], shown: set[str]
+    ) -> Guidance | None:
+        """What to expand next, given the ids that the agent has seen and the passages that it has read."""
+
+    async def review(self, situation: Situation) -> Verdict:
+        """The steps' utilities, and whether to overrule the action."""

@@ -1,0 +1,199 @@
+"""Every setting, with its default, its bounds and its meaning.
+
+These are plain dataclasses, so that the services need no pydantic; `config.py` validates them with it.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+
+def setting(default: Any, description: str, **bounds: float) -> Any:
+    return field(default=default, metadata={"description": description, **bounds})
+
+
+class Section:
+    __pydantic_config__ = {"extra": "forbid", "allow_inf_nan": False}  # noqa: RUF012
+
+
+@dataclass(frozen=True)
+class DataSettings(Section):
+    train: tuple[str, ...] = setting((), "Question files to train on.")
+    limit: int | None = setting(None, "Train on a fixed sample of at most this many questions.", ge=1)
+    validation: tuple[str, ...] = setting((), "Question files scored during the run, without control.")
+    validation_limit: int = setting(512, "Validate on a fixed sample of at most this many questions.", ge=1)
+    world: int = setting(
+        0,
+        "Generate a fictional encyclopedia about this many people, and use its questions and corpus.",
+        ge=0,
+        le=500,
+    )
+    hops: int = setting(2, "The most passages that a generated question needs.", ge=1, le=3)
+
+
+@dataclass(frozen=True)
+class RetrievalSettings(Section):
+    address: str | None = setting(None, "A running service: its URL, or its Serve application's name.")
+    index: str | None = setting(None, "An index folder, which the job serves for itself.")
+    corpus: tuple[str, ...] = setting((), "Files or folders, which the job indexes and serves for itself.")
+    retriever: Literal["bm25", "dense", "hybrid", "pyserini"] = setting("bm25", "How `corpus` is indexed.")
+    encoder: str = setting("intfloat/e5-small-v2", "Embeds `corpus`, for dense search and for novelty.")
+    summary_words: int = setting(
+        20, "A summary of `corpus` is the fewest sentences with this many words.", ge=1
+    )
+
+
+@dataclass(frozen=True)
+class Templates(Section):
+    """Only the named `{fields}` are filled in; other braces stay as they are."""
+
+    system: str | None = setting(None, "The system message; by default, the chat template's own.")
+    prompt: str | None = setting(None, "The first message: `{question}`. By default, the protocol's own.")
+    results: str = setting("<search_results>\n{items}\n</search_results>", "The reply to a search.")
+    information: str = setting("<information>\n{items}\n</information>", "The reply to an expansion.")
+    node: str = setting("[{id}] {title}: {text}", "A source or section, by its summary.")
+    passage: str = setting("{title}: {text}", "A passage in full.")
+    nothing: str = setting("Nothing found.", "Stands in for the items when there are none.")
+    reminder: str = setting(
+        "{problem} Write exactly one action: {actions}.", "The reply to a malformed turn."
+    )
+    stop: str = setting("<control>Stop searching and answer.</control>", "Stop guidance.")
+    resume: str = setting("<control>Search again before you answer.</control>", "Continue guidance.")
+    expand: str = setting("<control>Expand {ids}.</control>", "Expand guidance.")
+    notice: str = setting("<control>Last turn. Answer now.</control>", "Sent when the budget runs out.")
+    answer: str = setting("<answer>{text}</answer>", "How the policy writes an answer, for gold scores.")
+
+
+@dataclass(frozen=True)
+class ProtocolSettings(Section):
+    kind: Literal["tree", "flat"] = setting(
+        "tree", "`tree`: summaries, opened by expand. `flat`: whole passages inline, as in Search-R1."
+    )
+    top_k: int = setting(5, "Sources a search lists; passages, when flat.", ge=1, le=100)
+    max_expand: int = setting(3, "Ids one expansion may name.", ge=1)
+    max_children: int = setting(5, "Children shown for an id; expanding it again shows the next.", ge=1)
+    max_turns: int = setting(8, "Turns an episode.", ge=1)
+    turn_tokens: int = setting(512, "Tokens the policy may sample in a turn.", ge=1)
+    observation_tokens: int = setting(1024, "Tokens an observation, shared among its items.", ge=32)
+    episode_tokens: int = setting(5120, "Tokens an episode, the prompt included.", ge=32)
+    templates: Templates = Templates()
+
+
+@dataclass(frozen=True)
+class RolloutSettings(Section):
+    engine: Literal["auto", "vllm", "transformers"] = setting("auto", "`auto` is vLLM on a GPU only.")
+    workers: int | None = setting(None, "Rollout actors; by default one, or a quarter of the GPUs.", ge=1)
+    concurrency: int = setting(256, "Episodes that a worker runs at once.", ge=1)
+    temperature: float = setting(1.0, "Sampling temperature in training.", gt=0)
+    gpu_memory: float | None = setting(
+        None, "vLLM's share of its GPU; by default 0.85, or 0.3 beside the learner.", gt=0, lt=1
+    )
+
+
+@dataclass(frozen=True)
+class ControlSettings(Section):
+    replicas: int = setting(1, "Controller actors.", ge=1)
+    schedule: tuple[float, ...] = setting(
+        (0.9, 0.9, 0.5, 0.2, 0.0),
+        "The share of controlled episodes, over equal parts of the run. `[0]` turns control off.",
+        min_length=1,
+    )
+    ramp: bool = setting(False, "Move linearly between the schedule's values.")
+    monitor: float = setting(0.05, "The share of autonomous episodes that are scored anyway.", ge=0, le=1)
+    rho: float = setting(0.5, "Novelty's weight in utility; effectiveness has the rest.", ge=0, le=1)
+    neighbours: int = setting(1, "Nearest earlier passages that novelty averages over.", ge=1)
+    calibrate: bool = setting(True, "Divide novelty by the corpus's background distance.")
+    gain_floor: float = setting(0.3, "The gain in gold score at which effectiveness leaves 0.")
+    gain_ceiling: float = setting(3.0, "The gain at which effectiveness reaches 1.")
+    trace_tokens: int = setting(0, "Reasoning tokens decoded before each gold score.", ge=0)
+    max_aliases: int = setting(8, "Gold answers scored for a question.", ge=1)
+    resolution: bool = setting(True, "Give expand guidance.")
+    max_candidates: int = setting(4, "Passages of a search that are scored one by one.", ge=1)
+    max_targets: int = setting(2, "Passages that expand guidance aims at.", ge=1)
+    expand_above: float = setting(0.6, "The utility that makes a passage a target.")
+    extent: bool = setting(True, "Give stop and continue guidance.")
+    stop_below: float = setting(0.2, "Stop when the last steps all had less utility than this.")
+    stop_window: int = setting(1, "How many steps that takes.", ge=1)
+    continue_above: float = setting(0.3, "Continue when the last steps all had at least this utility...")
+    continue_gold_below: float = setting(-2.0, "...and the gold score is still at most this.")
+    continue_window: int = setting(2, "How many steps that takes.", ge=1)
+    continue_early: bool = setting(True, "Let fewer steps do when there have been no more.")
+    max_interventions: int = setting(1, "Stops and continues an episode.", ge=0)
+
+
+@dataclass(frozen=True)
+class RewardSettings(Section):
+    score: Literal["f1", "em"] = setting("f1", "What a final answer earns.")
+    floor: float = setting(0.1, "The least that a final answer earns.", ge=0)
+    penalty: float = setting(0.2, "For each malformed turn and each ignored control message.", ge=0)
+    max_penalty: float = setting(0.4, "The most that penalties add up to.", ge=0)
+    utility_weight: float = setting(0.0, "Pays each step's utility, up to its effectiveness.", ge=0)
+    function: str | None = setting(
+        None, "`module:name` of a function from a `Trajectory` to a number, in place of the above outcome."
+    )
+
+
+@dataclass(frozen=True)
+class LearnerSettings(Section):
+    algorithm: Literal["ppo", "grpo"] = setting("ppo", "GRPO has no critic; it needs `train.samples` > 1.")
+    ranks: int | None = setting(None, "FSDP2 ranks; by default one, or the GPUs that rollout leaves.", ge=1)
+    lr: float = setting(5e-7, "The policy's learning rate.", gt=0)
+    critic_lr: float = setting(1e-5, "The critic's learning rate.", gt=0)
+    weight_decay: float = setting(0.01, "AdamW's.", ge=0)
+    mini_batch: int = setting(256, "Episodes an update.", ge=1)
+    epochs: int = setting(1, "Passes over each step's episodes.", ge=1)
+    gamma: float = setting(1.0, "The discount, for each sampled token.", ge=0, le=1)
+    lam: float = setting(1.0, "GAE's lambda.", ge=0, le=1)
+    clip: float = setting(0.2, "How far the policy ratio may move from 1.", gt=0)
+    value_clip: float = setting(0.5, "How far a value may move from the old one.", gt=0)
+    kl: float = setting(0.05, "The weight of the KL to the reference; 0 loads no reference.", ge=0)
+    entropy: float = setting(0.01, "The weight of the entropy bonus.", ge=0)
+    max_engine_weight: float = setting(2.0, "Caps the learner-to-engine importance weight.", ge=1)
+    max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm.", gt=0)
+    pack_tokens: int = setting(4096, "Tokens in one forward pass. Lower it to save memory.", ge=1)
+    recompute: bool = setting(False, "Recompute activations: much less memory, a third more time.")
+
+
+@dataclass(frozen=True)
+class WarmStartSettings(Section):
+    episodes: int = setting(0, "Scripted episodes to imitate before RL; 0 is none.", ge=0)
+    epochs: int = setting(1, "Passes over them.", ge=1)
+    batch: int = setting(4, "Episodes an update.", ge=1)
+    lr: float = setting(2e-4, "The peak learning rate, which decays linearly.", gt=0)
+    guided: float = setting(0.3, "The share of them that show control messages being obeyed.", ge=0, le=1)
+
+
+@dataclass(frozen=True)
+class TrainSettings(Section):
+    steps: int = setting(100, "Steps of rollout and learning.", ge=1)
+    questions: int = setting(512, "Questions a step.", ge=1)
+    samples: int = setting(1, "Episodes for each question.", ge=1)
+    max_staleness: int = setting(0, "1 samples the next step's episodes while the learner works.", ge=0, le=1)
+    checkpoint_every: int = setting(20, "Steps between checkpoints. The last step always has one.", ge=1)
+    keep: int = setting(2, "Recent checkpoints to keep.", ge=1)
+    validate_every: int = setting(20, "Steps between validations. The last step always has one.", ge=1)
+    deadline: float = setting(3600, "Seconds that any one call to an actor may take.", gt=0)
+
+
+@dataclass(frozen=True)
+class Settings(Section):
+    model: str = setting(
+        "HuggingFaceTB/SmolLM2-135M-Instruct",
+        "A chat model's name or folder; `tiny` makes a small random one.",
+    )
+    seed: int = setting(0, "Seeds the question order, the modes and the sampling.", ge=0)
+    device: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto` is `cuda` if the cluster has a GPU.")
+    dtype: Literal["auto", "float32", "bfloat16"] = setting(
+        "auto", "For compute; `auto` is bfloat16 on a GPU only. Master weights are always float32."
+    )
+    threads: int | None = setting(
+        None, "CPU threads for each actor; by default, its share of the cores.", ge=1
+    )
+    data: DataSettings = DataSettings()
+    retrieval: RetrievalSettings = RetrievalSettings()
+    protocol: ProtocolSettings = ProtocolSettings()
+    rollout: RolloutSettings = RolloutSettings()
+    control: ControlSettings = ControlSettings()
+    reward: RewardSettings = RewardSettings()
+    learner: LearnerSettings = LearnerSettings()
+    warm_start: WarmStartSettings = WarmStartSettings()
+    train: TrainSettings = TrainSettings()
