@@ -1,0 +1,41 @@
+"""The rollout worker as a Ray actor."""
+
+import ray
+
+from actors.engine import EngineOptions, start_engine
+from deepcontrol_core.control import Controller
+from deepcontrol_core.evidence import Retriever
+from deepcontrol_core.records import Request, Trajectory
+from deepcontrol_core.settings import Settings
+
+
+@ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3, max_concurrency=100_000)
+class RolloutActor:
+    def __init__(
+        self, settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None
+    ) -> None:
+        # Imported here so that the driver, which only makes handles, does not wait for them.
+        from transformers import AutoTokenizer
+        from transformers.utils.logging import disable_progress_bar
+
+        from actors.chat import Chat
+        from actors.worker import RolloutWorker
+
+        disable_progress_bar()
+        chat = Chat(AutoTokenizer.from_pretrained(options.model), settings.protocol)
+        self.worker = RolloutWorker(settings, start_engine(options), chat, retriever, controller)
+
+    async def run(self, request: Request, weights: list[ray.ObjectRef]) -> Trajectory:
+        """`weights` is wrapped in a list so that Ray fetches it only if a restart has left us behind."""
+        if request.version != self.worker.version and weights:
+            await self.worker.load(await weights[0])
+        return await self.worker.run(request)
+
+    async def load(self, weights: list[ray.ObjectRef]) -> None:
+        if weights:
+            await self.worker.load(await weights[0])
+
+    async def demonstrate(self, request: Request) -> Trajectory | None:
+        from actors.teacher import demonstrate
+
+        return await demonstrate(request, self.worker.chat, self.worker.retriever)

@@ -1,0 +1,146 @@
+"""One episode: an append-only list of token ids, grown by the policy's turns and the replies to them."""
+
+from __future__ import annotations
+
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from actors.chat import Chat
+from actors.engine import Generation
+from actors.view import EvidenceView, Observation
+from deepcontrol_core import protocol as language
+from deepcontrol_core.errors import RetrievalError
+from deepcontrol_core.evidence import Passage, Retriever
+from deepcontrol_core.protocol import Action
+from deepcontrol_core.records import EndReason, Guidance, Request, SearchStep, Trajectory, Turn
+
+ANSWER_TOKENS = 64  # an observation leaves this many for a last answer
+
+
+class Policy(Protocol):
+    async def write(self, episode: Episode, max_tokens: int) -> Generation:
+        """The next turn."""
+
+
+class Guide:
+    """What may steer an episode. This one never does."""
+
+    async def observe(
+        self, episode: Episode, seen: Observation, found: list[Passage] | None
+    ) -> Guidance | None:
+        """Called before an observation joins the context. `found` is a search's passages."""
+        return None
+
+    async def review(self, episode: Episode, action: Action) -> Guidance | None:
+        """Called before a search runs or an answer stands. Guidance overrules it."""
+        return None
+
+    async def finish(self, episode: Episode) -> None:
+        """Called once, however the episode ended."""
+
+
+class Episode:
+    def __init__(
+        self, request: Request, chat: Chat, retriever: Retriever, policy: Policy, guide: Guide
+    ) -> None:
+        self.request = request
+        self.chat = chat
+        self.protocol = chat.protocol
+        self.policy = policy
+        self.guide = guide
+        self.view = EvidenceView(retriever, chat)
+        self.tokens = chat.prompt(request.question.question)
+        self.turns: list[Turn] = []
+        self.steps: list[SearchStep] = []
+        self._logprobs: list[float] = []
+
+    @property
+    def room(self) -> int:
+        return self.protocol.episode_tokens - len(self.tokens)
+
+    @property
+    def turns_left(self) -> int:
+        return self.protocol.max_turns - len(self.turns)
+
+    async def run(self) -> Trajectory:
+        end: EndReason | None = None if self.room > 0 else "prompt_too_long"
+        try:
+            while end is None:
+                end = await self._take_turn()
+        except RetrievalError:
+            end = "retrieval_failed"
+        await self.guide.finish(self)
+        tokens = np.array(self.tokens[: self.protocol.episode_tokens], np.int32)
+        sampled, logprobs = np.zeros(len(tokens), bool), np.zeros(len(tokens), np.float32)
+        for turn in self.turns:
+            sampled[turn.start : turn.end] = True
+        logprobs[sampled] = self._logprobs
+        return Trajectory(self.request, tokens, sampled, logprobs, self.turns, self.steps, end)
+
+    async def _take_turn(self) -> EndReason | None:
+        turn, action = await self._act()
+        if action.kind in ("search", "answer"):
+            turn.guidance = await self.guide.review(self, action)
+        if action.kind == "answer" and not turn.overruled:
+            return "answered"
+        if self.turns_left == 0:
+            return "turn_limit"
+        if action.kind == "malformed":
+            message = language.reminder(action.argument, self.protocol)
+        else:
+            message = "" if turn.overruled else await self._observe(turn, action)
+        return None if self._reply(turn, message) else "token_limit"
+
+    async def _act(self) -> tuple[Turn, Action]:
+        generation = await self.policy.write(self, min(self.protocol.turn_tokens, self.room))
+        text = self.chat.opening(len(self.turns)) + self.chat.decode(generation.tokens)
+        action = language.parse_action(text, self.protocol)
+        if not all(map(self.view.knows, action.ids)):
+            action = Action("malformed", "Expand only ids that were listed.")
+        start = len(self.tokens)
+        self.tokens += generation.tokens
+        self._logprobs += generation.logprobs
+        turn = Turn(start, len(self.tokens), text, action.kind, action.argument, action.ids)
+        if self.turns and (guidance := self.turns[-1].guidance):
+            turn.complied = language.complies(action, guidance)
+        self.turns.append(turn)
+        return turn, action
+
+    async def _observe(self, turn: Turn, action: Action) -> str:
+        framing = len(self.chat.reply(self.tokens, f"\n{self.protocol.templates.notice}"))
+        reserve = framing + min(ANSWER_TOKENS, self.protocol.turn_tokens)
+        budget = min(self.protocol.observation_tokens, self.room - reserve)
+        found = None
+        if action.kind == "search":
+            seen, found = await self.view.search(action.argument, budget)
+            self.steps.append(
+                SearchStep(action.argument, [], [p.id for p in found], [p.corpus_id for p in found])
+            )
+        else:
+            seen = await self.view.expand(action.ids, budget)
+        self.steps[-1].turns.append(len(self.turns) - 1)
+        turn.shown, turn.truncated = seen.items, seen.truncated
+        if guidance := await self.guide.observe(self, seen, found):
+            turn.guidance = replace(guidance, ids=guidance.ids[: self.protocol.max_expand])
+        return seen.text
+
+    def _reply(self, turn: Turn, message: str) -> bool:
+        """Appends the reply, unless it would leave the policy no token to write."""
+
+        def encode(note: str) -> tuple[str, list[int]]:
+            text = "\n".join(part for part in (message, note) if part)
+            return text, self.chat.reply(self.tokens, text)
+
+        text, tokens = encode(language.control_message(turn.guidance, self.protocol) if turn.guidance else "")
+        is_last = self.turns_left == 1 or self.room - len(tokens) < self.protocol.turn_tokens + ANSWER_TOKENS
+        if is_last and not turn.overruled:
+            turn.guidance = None  # there is no budget left to follow it
+            text, tokens = encode(self.protocol.templates.notice)
+        if len(tokens) >= self.room:
+            turn.shown = []
+            return False
+        turn.reply = text
+        self.tokens += tokens
+        return True

@@ -1,0 +1,80 @@
+"""An episode's side of control: it measures what the controller asks for, and passes on its guidance."""
+
+import asyncio
+from dataclasses import replace
+
+from actors.episode import Episode, Guide
+from actors.gold import GoldScorer
+from actors.view import Observation
+from deepcontrol_core.control import Candidate, Controller, Situation
+from deepcontrol_core.evidence import Passage
+from deepcontrol_core.protocol import Action, fill
+from deepcontrol_core.records import ActionKind, Guidance, SearchStep
+
+
+class Steering(Guide):
+    def __init__(self, controller: Controller, gold: GoldScorer, steer: bool) -> None:
+        self.controller = controller
+        self.gold = gold
+        self.steer = steer  # or only score
+        self.candidates: list[Candidate] = []
+        self.gold_score: float | None = None
+        self.measurements: list[tuple[SearchStep, asyncio.Future]] = []
+
+    async def observe(
+        self, episode: Episode, seen: Observation, found: list[Passage] | None
+    ) -> Guidance | None:
+        context, step, view = list(episode.tokens), episode.steps[-1], episode.view
+        # "Before" already holds the policy's own words, so a guess in its query earns nothing. The pair is
+        # not needed until the step ends, so it is computed while the policy writes its next turn.
+        before, after = (
+            self.gold.after(context, text) for text in (fill(seen.template, items=""), seen.text)
+        )
+        self.measurements.append((step, asyncio.gather(before, after)))
+        if found is not None:
+            earlier = [passage for past in episode.steps[:-1] for passage in past.passages]
+            assessment = await self.controller.assess(found, earlier, view.read)
+            step.novelty = assessment.novelty
+            wanted = assessment.candidates if self.steer else []
+            self.candidates = await self._try_out(wanted, episode, context, seen.text)
+        if not self.candidates:
+            return None
+        return await self.controller.resolve(self.candidates, view.numbers, view.read)
+
+    async def review(self, episode: Episode, action: Action) -> Guidance | None:
+        guidance = await self._score_steps(episode, action.kind)
+        return guidance if self.steer else None
+
+    async def finish(self, episode: Episode) -> None:
+        if self.measurements:
+            await self._score_steps(episode, "malformed")
+
+    async def _try_out(
+        self, candidates: list[Candidate], episode: Episode, context: list[int], results: str
+    ) -> list[Candidate]:
+        """Each candidate's gain: the gold score with it under the results, less that with an empty slot."""
+        if not candidates:
+            return []
+        previews = [
+            episode.view.preview([c.passage], episode.protocol.observation_tokens) for c in candidates
+        ]
+        base = await self.gold.after(context, f"{results}\n{fill(previews[0].template, items='')}")
+        scores = await asyncio.gather(*(self.gold.after(context, f"{results}\n{p.text}") for p in previews))
+        return [replace(c, gain=score - base) for c, score in zip(candidates, scores, strict=True)]
+
+    async def _score_steps(self, episode: Episode, action: ActionKind) -> Guidance | None:
+        for step, measurement in self.measurements:
+            before, self.gold_score = await measurement
+            step.gain += self.gold_score - before
+        self.measurements.clear()
+        if not episode.steps:
+            return None
+        # Turns are no use without the tokens to take them.
+        has_room = episode.room > episode.protocol.turn_tokens + episode.protocol.observation_tokens
+        interventions = sum(turn.overruled for turn in episode.turns)
+        turns_left = episode.turns_left if has_room else 0
+        situation = Situation(action, episode.steps, self.gold_score, turns_left, interventions)
+        verdict = await self.controller.review(situation)
+        for step, *scores in zip(episode.steps, verdict.effectiveness, verdict.utility, strict=True):
+            step.effectiveness, step.utility = scores
+        return verdict.guidance

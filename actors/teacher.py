@@ -1,0 +1,129 @@
+"""Scripted episodes for the warm start, played through the real episode loop and retriever.
+
+The teacher knows the answer and may look ahead, but writes only what an agent could have written: its
+queries are the question, or the title of a source that the text so far has named.
+"""
+
+import random
+from collections.abc import Sequence
+
+from actors.chat import Chat
+from actors.engine import Generation
+from actors.episode import Episode, Guide
+from actors.view import Observation
+from deepcontrol_core.evidence import Hit, Passage, Retriever
+from deepcontrol_core.protocol import Action, write_action
+from deepcontrol_core.records import Guidance, Request, Shown, Trajectory
+from deepcontrol_core.scores import contains_answer
+
+MISTAKE_RATE = 0.5  # of guided episodes: a hasty answer or a needless search, which is then overruled
+
+
+async def demonstrate(request: Request, chat: Chat, retriever: Retriever) -> Trajectory | None:
+    """An episode that reads the evidence and answers rightly, if the teacher can find one."""
+    teacher = Teacher(request, chat, retriever)
+    trajectory = await Episode(request, chat, retriever, teacher, teacher).run()
+    return (
+        trajectory
+        if trajectory.end == "answered" and teacher.satisfied and not trajectory.violations
+        else None
+    )
+
+
+class Teacher(Guide):
+    """Both the policy and, in a controlled request, the guide that it obeys."""
+
+    def __init__(self, request: Request, chat: Chat, retriever: Retriever) -> None:
+        self.question = request.question
+        self.chat = chat
+        self.retriever = retriever
+        self.guided = request.mode == "controlled"
+        self.may_err = self.guided and random.Random(request.seed).random() < MISTAKE_RATE
+        self.correction: Guidance | None = None
+        self.read: list[Shown] = []
+        self.routes: dict[str, tuple[str, ...]] = {}  # wanted passages, and the nodes above each
+
+    @property
+    def satisfied(self) -> bool:
+        if self.question.supporting_ids:
+            return {item.corpus_id for item in self.read} >= set(self.question.supporting_ids)
+        return any(self._wanted(item.corpus_id, item.text) for item in self.read)
+
+    async def write(self, episode: Episode, max_tokens: int) -> Generation:
+        action = await self._next_action(episode)
+        if self.may_err and self.read and action.kind != "expand" and episode.turns_left > 3:
+            self.may_err = False
+            if action.kind == "answer":
+                action, self.correction = Action("search", self.read[-1].title), Guidance("stop")
+            else:
+                action, self.correction = Action("answer", self.read[-1].title), Guidance("continue")
+        tokens = self.chat.encode(write_action(action, self.chat.protocol))[:max_tokens]
+        return Generation(tokens, [0.0] * len(tokens))
+
+    async def observe(
+        self, episode: Episode, seen: Observation, found: list[Passage] | None
+    ) -> Guidance | None:
+        self.read += [item for item in seen.items if item.corpus_id is not None]
+        if found is not None:
+            for item in seen.items:
+                if item.number is not None and not self._is_premature(item.title):
+                    self.routes |= await self._routes((item.node,), episode.view.query)
+        ids = self._to_expand(episode)
+        return Guidance("expand", ids) if self.guided and ids else None
+
+    async def review(self, episode: Episode, action: Action) -> Guidance | None:
+        correction, self.correction = self.correction, None
+        return correction
+
+    async def _next_action(self, episode: Episode) -> Action:
+        if not episode.steps:
+            return Action("search", self.chat.plain(self.question.question))
+        if ids := self._to_expand(episode):
+            return Action("expand", ids=ids)
+        if not self.satisfied:
+            for hit in await self._leads():
+                is_new = all(hit.title != step.query for step in episode.steps)
+                if is_new and self._is_named(hit.title):
+                    return Action("search", self.chat.plain(hit.title))
+        answers = self.question.golden_answers
+        seen = [
+            answer for answer in answers if any(contains_answer(item.text, [answer]) for item in self.read)
+        ]
+        return Action("answer", self.chat.plain((seen or answers)[0]))
+
+    def _to_expand(self, episode: Episode) -> tuple[int, ...]:
+        if self.satisfied:
+            return ()
+        numbers = episode.view.numbers
+        unread = [path for passage, path in self.routes.items() if passage not in episode.view.read]
+        ids = dict.fromkeys([numbers[node] for node in path if node in numbers][-1] for path in unread)
+        return tuple(ids)[: self.chat.protocol.max_expand if self.question.supporting_ids else 1]
+
+    async def _leads(self) -> list[Hit]:
+        """Sources with a wanted passage that is still unread, found with the answer's help."""
+        query = " ".join([self.question.golden_answers[0], *(item.text for item in self.read[-1:])])
+        read = {item.node for item in self.read}
+        hits = await self.retriever.search(f"{self.question.question} {query}", 10)
+        return [hit for hit in hits if (await self._routes((hit.id,), query)).keys() - read]
+
+    async def _routes(self, path: tuple[str, ...], query: str) -> dict[str, tuple[str, ...]]:
+        routes = {}
+        for child in await self.retriever.expand(path[-1], query, self.chat.protocol.max_children):
+            if not child.is_passage:
+                routes |= await self._routes((*path, child.id), query)
+            elif self._wanted(child.corpus_id, child.text):
+                routes[child.id] = path
+        return routes
+
+    def _wanted(self, corpus_id: str | None, text: str) -> bool:
+        if self.question.supporting_ids:
+            return corpus_id in self.question.supporting_ids
+        return contains_answer(text, self.question.golden_answers)
+
+    def _is_named(self, title: str) -> bool:
+        texts: Sequence[str] = [self.question.question, *(item.text for item in self.read)]
+        return any(contains_answer(text, [title.partition(" (")[0]]) for text in texts)
+
+    def _is_premature(self, title: str) -> bool:
+        """Opening a later hop before anything has named it would teach guessing."""
+        return len(self.question.supporting_ids) > 1 and not self._is_named(title)

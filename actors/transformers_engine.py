@@ -1,0 +1,188 @@
+"""The engine on transformers, for machines where vLLM does not run.
+
+Each forward pass takes the next tokens of every running request as one unpadded row, so requests join
+and leave between passes, and a turn computes only what its episode's earlier turns have not.
+"""
+
+import asyncio
+from collections import deque
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import psutil
+import torch
+from safetensors.torch import load_file
+from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+
+from actors.engine import EngineOptions, Generation, Sampling
+from actors.kv_cache import Context, PrefixCache, cached_attention, common_length
+
+AttentionInterface.register("deepcontrol_cached", cached_attention)
+
+PASS_TOKENS = 2048  # a pass admits no further request once it has this many
+CACHE_SHARE = 0.12  # of the device's memory, for running requests and again for the prefix cache
+WORTH_WAITING = 16  # tokens in common with a request that is about to compute them
+
+
+@dataclass(eq=False)
+class Job:
+    tokens: list[int]  # the context, then what is scored or has been sampled
+    start: int  # the context's length
+    sampling: Sampling | None  # None scores
+    done: asyncio.Future
+    logprobs: list[float] = field(default_factory=list)
+    context: Context = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.prompt = np.array(self.tokens[: self.start])
+        self.random = np.random.default_rng(self.sampling.seed if self.sampling else 0)
+
+    @property
+    def unread(self) -> list[int]:
+        return self.tokens[self.context.length : None if self.sampling else -1]
+
+
+class TransformersEngine:
+    def __init__(self, options: EngineOptions) -> None:
+        self.tokenizer = AutoTokenizer.from_pretrained(options.model)
+        self.model = AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=options.dtype, attn_implementation="deepcontrol_cached"
+        ).to(options.device)
+        config = self.model.config
+        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
+        self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
+        self.cache_shape = (config.num_hidden_layers, 2, 1, heads)
+        memory = torch.cuda.mem_get_info()[1] if options.device == "cuda" else psutil.virtual_memory().total
+        self.cache = PrefixCache(int(memory * CACHE_SHARE))
+        self.waiting: deque[Job] = deque()
+        self.running: list[Job] = []
+        self.loop: asyncio.Task | None = None
+
+    async def generate(self, context: Sequence[int], sampling: Sampling) -> Generation:
+        job = await self._submit(list(context), len(context), sampling)
+        return Generation(job.tokens[job.start :], job.logprobs)
+
+    async def score(self, context: Sequence[int], continuation: Sequence[int]) -> list[float]:
+        return (await self._submit([*context, *continuation], len(context), None)).logprobs
+
+    async def load(self, files: Sequence[Path]) -> None:
+        if self.loop and not self.loop.done():
+            await self.loop  # a cancelled request's last pass would put old keys back in the cache
+        self.cache.entries.clear()
+        with torch.no_grad():
+            for file in files:
+                for name, tensor in load_file(file).items():
+                    self.model.get_parameter(name).copy_(tensor)
+
+    def close(self) -> None:
+        self.cache.entries.clear()
+
+    async def _submit(self, tokens: list[int], start: int, sampling: Sampling | None) -> Job:
+        job = Job(tokens, start, sampling, asyncio.get_running_loop().create_future())
+        self.waiting.append(job)
+        if self.loop is None or self.loop.done():
+            self.loop = asyncio.create_task(self._run())
+        await job.done
+        return job
+
+    async def _run(self) -> None:
+        try:
+            while self.waiting or self.running:
+                # In a thread, so that episodes can talk to the retriever meanwhile.
+                for job in await asyncio.to_thread(self._pass):
+                    self.running.remove(job)
+                    if not job.done.done():
+                        job.done.set_result(None)
+                await asyncio.sleep(0)
+        except Exception as error:
+            for job in [*self.running, *self.waiting]:
+                if not job.done.done():
+                    job.done.set_exception(error)
+            self.running.clear()
+            self.waiting.clear()
+
+    @torch.inference_mode()
+    def _pass(self) -> list[Job]:
+        """One forward pass; returns the jobs that it finished."""
+        self._admit()
+        jobs = self.running
+        unread = [job.unread for job in jobs]
+        counts = [len(tokens) for tokens in unread]
+        wanted = [1 if job.sampling else len(job.tokens) - job.start for job in jobs]
+        positions = [np.arange(n) + job.context.length for job, n in zip(jobs, counts, strict=True)]
+        keep = [np.arange(end - n, end) for end, n in zip(np.cumsum(counts), wanted, strict=True)]
+        ids, places, kept = (
+            torch.from_numpy(np.concatenate(parts)).to(self.model.device)
+            for parts in (unread, positions, keep)
+        )
+        logits = self.model(
+            input_ids=ids[None],
+            position_ids=places[None],
+            logits_to_keep=kept,
+            use_cache=False,
+            contexts=[job.context for job in jobs],
+            counts=counts,
+        ).logits[0]
+        finished = []
+        for job, count, rows in zip(jobs, counts, logits.float().cpu().split(wanted), strict=True):
+            job.context.length += count
+            if self._advance(job, rows) or job.done.cancelled():
+                self.cache.add(job.tokens, job.context)
+                finished.append(job)
+        return finished
+
+    def _admit(self) -> None:
+        tokens = len(self.running)
+        held = sum(job.context.buffer.nbytes for job in self.running)
+        admitted: list[np.ndarray] = []
+        for job in list(self.waiting):
+            if tokens >= PASS_TOKENS or held >= self.cache.budget:
+                break
+            reusable = job.prompt[:-1]  # the last one must run, to give logits
+            known = self._longest_known(reusable)
+            length = 0 if known is None else known.shape[-2]
+            if any(common_length(reusable, other) >= length + WORTH_WAITING for other in admitted):
+                continue
+            capacity = len(job.tokens) + (job.sampling.max_tokens if job.sampling else 0)
+            shape = (*self.cache_shape, capacity, self.head_size)
+            job.context = Context(
+                torch.empty(shape, dtype=self.model.dtype, device=self.model.device), length
+            )
+            if known is not None:
+                job.context.buffer[..., :length, :] = known
+            self.waiting.remove(job)
+            self.running.append(job)
+            admitted.append(reusable)
+            tokens += len(job.unread)
+            held += job.context.buffer.nbytes
+
+    def _longest_known(self, tokens: np.ndarray) -> torch.Tensor | None:
+        known = self.cache.longest(tokens)
+        for job in self.running:
+            length = common_length(tokens, job.prompt[: job.context.length])
+            if length > (0 if known is None else known.shape[-2]):
+                known = job.context.buffer[..., :length, :]
+        return known
+
+    def _advance(self, job: Job, logits: torch.Tensor) -> bool:
+        """Takes a pass's logits for one job; returns whether it is finished."""
+        sampling = job.sampling
+        if sampling is None:
+            targets = torch.tensor(job.tokens[job.start :])
+            job.logprobs = logits.log_softmax(-1).gather(1, targets[:, None])[:, 0].tolist()
+            return True
+        logprobs = (logits[0] / (sampling.temperature or 1)).log_softmax(-1)
+        if sampling.temperature:
+            cumulative = logprobs.exp().numpy().cumsum(dtype=np.float64)
+            token = int(cumulative.searchsorted(job.random.random() * cumulative[-1], side="right"))
+        else:
+            token = int(logprobs.argmax())
+        job.tokens.append(token)
+        job.logprobs.append(float(logprobs[token]))
+        if token in sampling.stop_tokens or len(job.logprobs) >= sampling.max_tokens:
+            return True
+        span = min(len(job.logprobs), max(map(len, sampling.stop_strings), default=1))
+        tail = self.tokenizer.decode(job.tokens[-span:])
+        return any(stop in tail for stop in sampling.stop_strings)

@@ -1,0 +1,87 @@
+"""A rollout worker: one engine, many episodes at once, and the guarantee that it runs the right weights."""
+
+import asyncio
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+
+from actors.chat import Chat
+from actors.engine import Engine
+from actors.episode import Episode, Guide
+from actors.gold import GoldScorer
+from actors.policy import SampledPolicy
+from actors.steering import Steering
+from deepcontrol_core.control import Controller
+from deepcontrol_core.errors import TrainingError
+from deepcontrol_core.evidence import Retriever
+from deepcontrol_core.records import Request, Trajectory, Weights
+from deepcontrol_core.settings import Settings
+
+# The mean log-probability gap on the probe that rounding alone can explain.
+PROBE_TOLERANCE = {"float32": 1e-3, "bfloat16": 0.15}
+
+
+class RolloutWorker:
+    def __init__(
+        self,
+        settings: Settings,
+        engine: Engine,
+        chat: Chat,
+        retriever: Retriever,
+        controller: Controller | None,
+    ) -> None:
+        self.settings = settings
+        self.engine = engine
+        self.chat = chat
+        self.retriever = retriever
+        self.controller = controller
+        self.version: int | None = 0  # 0 is the model as it was loaded; None, weights that failed their check
+        self._episodes = 0
+        self._changed = asyncio.Condition()
+
+    async def run(self, request: Request) -> Trajectory:
+        async with self._changed:
+            if request.version != self.version:
+                raise TrainingError(f"A worker with weights {self.version} was asked for {request.version}.")
+            self._episodes += 1
+        try:
+            policy = SampledPolicy(self.engine, self.settings.rollout.temperature)
+            return await Episode(request, self.chat, self.retriever, policy, self._guide(request)).run()
+        finally:
+            async with self._changed:
+                self._episodes -= 1
+                self._changed.notify_all()
+
+    async def load(self, weights: Weights) -> None:
+        """Waits for the running episodes, takes the weights, and proves that it behaves as the learner does."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._episodes == 0)
+            if self.version == weights.version:
+                return
+            self.version = None
+            with tempfile.TemporaryDirectory(prefix="deepcontrol-weights-") as folder:
+                files = [Path(folder, f"{index}.safetensors") for index in range(len(weights.shards))]
+                missing = set(weights.names)
+                for file, shard in zip(files, weights.shards, strict=True):
+                    file.write_bytes(shard.data)
+                    with safe_open(file, "numpy") as tensors:
+                        missing -= set(tensors.keys())
+                if missing:
+                    raise TrainingError(f"Weights {weights.version} lack {', '.join(sorted(missing)[:3])}.")
+                await self.engine.load(files)
+            logprobs = await self.engine.score(weights.probe[:1], weights.probe[1:])
+            gap = np.abs(np.subtract(logprobs, weights.probe_logprobs)).mean()
+            if not gap <= PROBE_TOLERANCE[self.settings.dtype]:
+                raise TrainingError(
+                    f"With weights {weights.version}, the engine's log-probabilities are {gap:.3g} from the "
+                    "learner's, so it is not running the policy that is being trained."
+                )
+            self.version = weights.version
+
+    def _guide(self, request: Request) -> Guide:
+        if request.mode == "autonomous" or self.controller is None:
+            return Guide()
+        gold = GoldScorer(self.engine, self.chat, request.question.golden_answers, self.settings.control)
+        return Steering(self.controller, gold, steer=request.mode == "controlled")
