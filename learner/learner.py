@@ -1,0 +1,107 @@
+"""The learner: the policy, its critic and its reference, and everything that changes or copies them."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+import torch
+from torch import nn
+
+from deepcontrol_core.records import Trajectory, Weights
+from deepcontrol_core.settings import Settings
+from learner.networks import Critic, Policy, load_language_model
+from learner.packing import Pack
+from learner.ppo import MiniBatch, PolicyStep
+from learner.ranks import Ranks, shaped_like, whole
+from learner.samples import Sample
+from learner.shards import from_shard, to_shards
+from learner.trainable import Trainable
+
+PROBE_TOKENS = 24
+
+
+class Learner:
+    def __init__(self, settings: Settings, ranks: Ranks) -> None:
+        self.settings = settings
+        self.ranks = ranks
+        s, name = settings.learner, settings.model
+        self.model = load_language_model(name, torch.float32, s.recompute)
+        self.policy = Trainable(Policy(self.model), s.lr, s, ranks)
+        self.trainables = {"policy": self.policy}
+        # Modules that start as copies of the policy's, or of its trunk, by the prefix of its names.
+        self.copies: list[tuple[str, nn.Module]] = [("", self.model)]
+        self.reference = None
+        if s.kl:
+            self.reference = ranks.place(Policy(load_language_model(name, ranks.dtype)).requires_grad_(False))
+            self.copies.append(("", self.reference.model))
+        if s.algorithm == "ppo":
+            critic = Critic(load_language_model(name, torch.float32, s.recompute))
+            self.trainables["critic"] = Trainable(critic, s.critic_lr, s, ranks)
+            self.copies.append((f"{self.model.base_model_prefix}.", critic.trunk))
+        self.probe: list[int] = np.random.default_rng(0).integers(64, size=PROBE_TOKENS).tolist()
+
+    def step(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
+        """Learns from episodes whose turns have their rewards."""
+        samples = [Sample.of(trajectory) for trajectory in trajectories if trajectory.turns]
+        if not samples:
+            return {"skipped_updates": 1}
+        # The policy's own words are what an update moves most, so they make the sharpest probe.
+        self.probe = samples[0].tokens[-PROBE_TOKENS:].tolist()
+        step = PolicyStep(samples, self.settings.learner, self.ranks, self.settings.rollout.temperature)
+        return step.run(self.policy, self.trainables.get("critic"), self.reference)
+
+    def imitate(self, trajectories: Sequence[Trajectory], lr: float) -> float:
+        """One update towards the turns that stood in scripted episodes. Returns the loss."""
+        batch = MiniBatch.of(
+            [Sample.of(t) for t in trajectories], self.settings.learner.pack_tokens, self.ranks
+        )
+        total = np.zeros(1)
+        for pack in batch.packs:
+            with self.ranks.autocast():
+                logprobs, _ = self.policy.network(pack, 1.0)
+            loss = -logprobs * pack.gather(lambda sample: sample.mask(slice(1)))
+            self.policy.backward(loss, batch.tokens)
+            total += float(loss.detach().sum())
+        (group,) = self.policy.optimiser.param_groups
+        group["lr"] = lr
+        self.policy.update()
+        group["lr"] = self.settings.learner.lr
+        return float(self.ranks.total(total)[0] / batch.tokens)
+
+    @torch.no_grad()
+    def adopt(self, shard: np.ndarray) -> None:
+        """Takes part of a warm-started model as the start of the policy, the reference and the critic."""
+        self.policy.optimiser.state.clear()
+        for name, tensor in from_shard(shard).items():
+            for prefix, module in self.copies:
+                if name.startswith(prefix):
+                    parameter = module.get_parameter(name.removeprefix(prefix))
+                    parameter.copy_(shaped_like(parameter, tensor))
+
+    @torch.no_grad()
+    def weights(self, version: int) -> Weights:
+        """The policy in the engines' precision. Only rank 0 keeps the shards."""
+        tokens = np.array(self.probe)
+        sample = Sample(tokens, np.arange(1, len(tokens)), np.zeros(0), np.zeros(0), [], 0)
+        with self.ranks.autocast():
+            logprobs, _ = self.policy.network(Pack([sample], self.ranks.device), 1.0)
+        parameters = dict(self.model.named_parameters())
+        tensors = ((name, whole(parameter.to(self.ranks.dtype))) for name, parameter in parameters.items())
+        return Weights(
+            version, list(self._shards(tensors)), frozenset(parameters), self.probe, logprobs.tolist()
+        )
+
+    def state(self) -> Iterator[np.ndarray]:
+        """What a checkpoint holds, a shard at a time. Only rank 0 yields."""
+        items = self.trainables.items()
+        return self._shards((f"{role}:{key}", t) for role, trainable in items for key, t in trainable.state())
+
+    def restore(self, shard: np.ndarray) -> None:
+        for name, tensor in from_shard(shard).items():
+            role, key = name.split(":")
+            self.trainables[role].restore(key, tensor)
+
+    def _shards(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[np.ndarray]:
+        if self.ranks.rank == 0:
+            yield from to_shards(tensors)
+        for _ in tensors:  # the other ranks must still take part in each gather
+            pass
