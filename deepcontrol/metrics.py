@@ -1,0 +1,77 @@
+"""What a batch of episodes comes to, and whether it is cause for alarm."""
+
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from statistics import fmean
+from typing import get_args
+
+from deepcontrol_core.records import EndReason, Trajectory
+from deepcontrol_core.scores import exact_match, f1
+from deepcontrol_core.settings import RewardSettings
+from learner import reward
+
+
+def mean(values: Iterable[float | None]) -> float | None:
+    known = [value for value in values if value is not None]
+    return fmean(known) if known else None
+
+
+def usable(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
+    """An episode that the retriever failed says nothing about the policy, so it is never scored."""
+    return [trajectory for trajectory in trajectories if trajectory.end != "retrieval_failed"]
+
+
+def answer_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
+    episodes = usable(trajectories)
+    return {
+        "em": mean(exact_match(t.answer, t.request.question.golden_answers) for t in episodes),
+        "f1": mean(f1(t.answer, t.request.question.golden_answers) for t in episodes),
+        "searches": mean(len(t.steps) for t in episodes),
+        "expansions": mean(sum(len(step.turns) - 1 for step in t.steps) for t in episodes),
+        "violations": mean(t.violations for t in episodes),
+        "tokens": mean(len(t.tokens) for t in episodes),
+        "sampled_tokens": mean(t.sampled.sum() for t in episodes),
+    }
+
+
+def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -> dict[str, float | None]:
+    episodes, ends = usable(trajectories), Counter(t.end for t in trajectories)
+    turns = [turn for t in episodes for turn in t.turns]
+    steps = [step for t in episodes for step in t.steps]
+    guidance = Counter(turn.guidance.kind for turn in turns if turn.guidance)
+    return {
+        "reward": mean(t.reward for t in episodes),
+        "reward_base": mean(reward.base(t, settings) for t in episodes),
+        "reward_penalty": mean(reward.penalty(t, settings) for t in episodes),
+        **answer_metrics(episodes),
+        "episodes": len(episodes),
+        "controlled": sum(t.request.mode == "controlled" for t in episodes),
+        **{
+            name: mean(getattr(step, name) for step in steps)
+            for name in ("novelty", "effectiveness", "utility")
+        },
+        **{f"guidance_{kind}": guidance[kind] for kind in ("stop", "continue", "expand")},
+        "compliance": mean(turn.complied for turn in turns),
+        "truncated": mean(t.turns[index].truncated for t in episodes for s in t.steps for index in s.turns),
+        **{f"end_{reason}": ends[reason] for reason in get_args(EndReason)},
+    }
+
+
+def diagnose(episodes: Sequence[Trajectory], turn_tokens: int) -> str | None:
+    """Why a step can teach nothing about searching, if so, with a sample of what the policy wrote."""
+    searched = any(t.steps for t in episodes)
+    if searched and any(t.end == "answered" and not t.violations for t in episodes):
+        return None
+    symptom = "No episode was well formed." if searched else "No episode ran a search."
+    turns = [turn for t in episodes for turn in t.turns]
+    if not turns:
+        return f"{symptom} Every prompt was too long: raise protocol.episode_tokens."
+    malformed = [turn for turn in turns if turn.action == "malformed"]
+    if not malformed:
+        cause = "The policy never answers." if searched else "The policy answers from memory."
+        cause += " Check protocol.templates.prompt, or set warm_start.episodes."
+    elif 2 * sum(turn.end - turn.start >= turn_tokens for turn in malformed) > len(malformed):
+        cause = "Turns are cut off before an action. Raise protocol.turn_tokens, or set warm_start.episodes."
+    else:
+        cause = "The model does not follow the protocol. Set warm_start.episodes, or use a larger model."
+    return f"{symptom} {cause} It wrote: {(malformed or turns)[0].text[:300]!r}"

@@ -1,0 +1,62 @@
+"""Hugging Face models: checking one before any actor loads it, and writing a trained one."""
+
+import json
+from pathlib import Path
+
+from safetensors import safe_open
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from actors.chat import Chat
+from actors.engine import longest_context
+from deepcontrol.files import replacing_folder
+from deepcontrol_core.architectures import require_supported
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.records import Weights
+from deepcontrol_core.settings import Settings
+
+
+def checked_model(name: str, settings: Settings) -> str:
+    """The name under which every process can load the model, once it is known to fit the protocol."""
+    if Path(name).is_dir():
+        name = str(Path(name).resolve())
+    try:
+        config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+    except (OSError, ValueError) as error:
+        cause = str(error).splitlines()[0]
+        raise UserError(
+            f"Cannot load the model {name}. Name a model's folder, or one on the hub. {cause}"
+        ) from None
+    require_supported(config)
+    limit, needed = getattr(config, "max_position_embeddings", None), longest_context(settings)
+    if limit and needed > limit:
+        raise UserError(
+            f"{name} reads {limit} tokens, but an episode and its scoring may take {needed}. "
+            f"Lower protocol.episode_tokens by {needed - limit}."
+        )
+    if (prompt := len(Chat(tokenizer, settings.protocol).prompt(""))) >= settings.protocol.episode_tokens:
+        raise UserError(f"The prompt alone takes {prompt} tokens. Raise protocol.episode_tokens.")
+    return name
+
+
+def export_model(weights: Weights, settings: Settings, folder: Path) -> None:
+    """The policy exactly as the rollout workers run it, in the format that transformers and vLLM load."""
+    with replacing_folder(folder) as draft:
+        count, places = len(weights.shards), {}
+        for index, shard in enumerate(weights.shards, 1):
+            file = draft / (
+                f"model-{index:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
+            )
+            file.write_bytes(shard.data)
+            with safe_open(file, "numpy") as tensors:
+                places |= dict.fromkeys(tensors.keys(), file.name)
+        if count > 1:
+            size = {"total_size": sum(shard.nbytes for shard in weights.shards)}
+            (draft / "model.safetensors.index.json").write_text(
+                json.dumps({"metadata": size, "weight_map": places})
+            )
+        AutoConfig.from_pretrained(settings.model, dtype=settings.dtype).save_pretrained(draft)
+        tokenizer = AutoTokenizer.from_pretrained(settings.model)
+        tokenizer.save_pretrained(draft)
+        GenerationConfig(eos_token_id=sorted(Chat(tokenizer, settings.protocol).stop_tokens)).save_pretrained(
+            draft
+        )

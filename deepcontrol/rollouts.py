@@ -1,0 +1,81 @@
+"""The pool of rollout workers, as the driver sees it."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+import ray
+
+from actors.actor import RolloutActor
+from deepcontrol.layout import Layout
+from deepcontrol.services import Job
+from deepcontrol_core.control import Controller
+from deepcontrol_core.records import Request, Trajectory
+
+
+class Rollouts:
+    def __init__(self, job: Job, layout: Layout, controller: Controller | None = None) -> None:
+        self.job = job
+        self.workers = [
+            RolloutActor.options(name=f"{job.name}/rollout-{index}", **layout.worker_options).remote(  # type: ignore[attr-defined]
+                layout.settings, layout.engine, job.retriever, controller
+            )
+            for index in range(layout.workers)
+        ]
+        job.actors += self.workers
+        self.version = 0
+        self._weights: list[ray.ObjectRef] = []
+        self._busy = [0] * layout.workers
+        self._capacity = layout.settings.rollout.concurrency
+        self._freed = asyncio.Condition()
+
+    async def ready(self) -> None:
+        await self._on_all("starting", lambda worker: worker.load.remote([]))
+
+    async def publish(self, version: int, weights: ray.ObjectRef) -> None:
+        """Returns when every worker has loaded the weights and verified them."""
+        await self._on_all("loading weights", lambda worker: worker.load.remote([weights]))
+        self.version, self._weights = version, [weights]
+
+    async def run(
+        self, requests: Sequence[Request], done: Callable[[Trajectory], None] = lambda trajectory: None
+    ) -> list[Trajectory]:
+        """One trajectory for each request, in order. `done` sees each as it finishes."""
+        return await self._spread(requests, lambda worker, r: worker.run.remote(r, self._weights), done)
+
+    async def demonstrate(self, requests: Sequence[Request]) -> list[Trajectory]:
+        """Scripted episodes, for those requests where the teacher finds the evidence."""
+        results = await self._spread(requests, lambda worker, r: worker.demonstrate.remote(r), lambda _: None)
+        return [trajectory for trajectory in results if trajectory]
+
+    async def _on_all(self, phase: str, call: Callable[[Any], Any]) -> None:
+        calls = (self.job.call(f"Rollout worker {i}: {phase}", call(w)) for i, w in enumerate(self.workers))
+        await asyncio.gather(*calls)
+
+    async def _spread(self, requests: Sequence[Request], call: Callable, done: Callable) -> list:
+        """A group goes whole to the least busy worker, whose prefix cache then serves all of it."""
+
+        async def episode(index: int, request: Request) -> Any:
+            result = await self.job.call(
+                f"Rollout worker {index}: an episode", call(self.workers[index], request)
+            )
+            done(result)
+            async with self._freed:
+                self._busy[index] -= 1
+                self._freed.notify()
+            return result
+
+        tasks = []
+        try:
+            async with asyncio.TaskGroup() as running:
+                for _, group in groupby(requests, lambda request: request.group):
+                    async with self._freed:
+                        await self._freed.wait_for(lambda: min(self._busy) < self._capacity)
+                    index = self._busy.index(min(self._busy))
+                    for request in group:
+                        self._busy[index] += 1
+                        tasks.append(running.create_task(episode(index, request)))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]

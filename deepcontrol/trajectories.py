@@ -1,0 +1,48 @@
+"""A trajectory as a row of JSON, and as text for a person."""
+
+from collections.abc import Iterator
+from dataclasses import asdict
+from textwrap import indent
+from typing import Any
+
+from deepcontrol_core.records import Trajectory
+from deepcontrol_core.scores import exact_match, f1
+
+
+def as_row(trajectory: Trajectory) -> dict[str, Any]:
+    request, answers = trajectory.request, trajectory.request.question.golden_answers
+    return {
+        **asdict(request.question),
+        "prediction": trajectory.answer,
+        "em": exact_match(trajectory.answer, answers),
+        "f1": f1(trajectory.answer, answers),
+        "reward": trajectory.reward,
+        "end": trajectory.end,
+        "mode": request.mode,
+        "version": request.version,
+        "group": request.group,
+        "tokens": len(trajectory.tokens),
+        "sampled_tokens": int(trajectory.sampled.sum()),
+        "turns": [asdict(turn) for turn in trajectory.turns],
+        "steps": [asdict(step) for step in trajectory.steps],
+    }
+
+
+def as_text(row: dict[str, Any]) -> str:
+    return "\n".join(_lines(row))
+
+
+def _lines(row: dict[str, Any]) -> Iterator[str]:
+    yield f"Question: {row['question']}"
+    scored = {step["turns"][-1]: step for step in row["steps"] if step["utility"] is not None}
+    for index, turn in enumerate(row["turns"]):
+        yield f"agent> {turn['text']}"
+        if turn["reply"]:
+            yield indent(turn["reply"], " " * 7)
+        if step := scored.get(index):
+            yield (
+                "       ("
+                + ", ".join(f"{k} {step[k]:.2f}" for k in ("novelty", "effectiveness", "utility"))
+                + ")"
+            )
+    yield f"Gold: {' | '.join(row['golden_answers'])}. Ended: {row['end']}. Reward: {row['reward']:.2f}."
