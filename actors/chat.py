@@ -47,8 +47,8 @@ class Chat:
         """Outside text, made inert: `<answer>` becomes `< answer>`, and special tokens likewise."""
         return self._markup.sub(lambda match: f"{match[0][0]} {match[0][1:]}" if match[0][1:] else " ", text)
 
-    def prompt(self, question: str) -> list[int]:
-        message = language.prompt(self.plain(question), self.protocol)
+    def prompt(self, question: str, information: str = "") -> list[int]:
+        message = language.prompt(self.plain(question), information, self.protocol)
         return self.encode(self.before_prompt + message + self.after_prompt)
 
     def reply(self, context: Sequence[int], message: str) -> list[int]:

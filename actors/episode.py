@@ -14,7 +14,7 @@ from deepcontrol_core import protocol as language
 from deepcontrol_core.errors import RetrievalError
 from deepcontrol_core.evidence import Passage, Retriever
 from deepcontrol_core.protocol import Action
-from deepcontrol_core.records import EndReason, Guidance, Request, SearchStep, Trajectory, Turn
+from deepcontrol_core.records import EndReason, Guidance, Request, SearchStep, Shown, Trajectory, Turn
 
 ANSWER_TOKENS = 64  # an observation leaves this many for a last answer
 
@@ -66,7 +66,11 @@ class Episode:
 
     async def run(self) -> Trajectory:
         end: EndReason | None = None if self.room > 0 else "prompt_too_long"
+        given: list[Shown] = []
         try:
+            if end is None and self.protocol.kind == "rag":
+                given = await self._add_passages_to_prompt()
+                end = None if self.room > 0 else "prompt_too_long"
             while end is None:
                 end = await self._take_turn()
         except RetrievalError:
@@ -77,7 +81,14 @@ class Episode:
         for turn in self.turns:
             sampled[turn.start : turn.end] = True
         logprobs[sampled] = self._logprobs
-        return Trajectory(self.request, tokens, sampled, logprobs, self.turns, self.steps, end)
+        return Trajectory(self.request, tokens, sampled, logprobs, self.turns, self.steps, end, given=given)
+
+    async def _add_passages_to_prompt(self) -> list[Shown]:
+        question = self.request.question.question
+        budget = min(self.protocol.observation_tokens, self.room - ANSWER_TOKENS)
+        seen, _ = await self.view.search(question, budget)
+        self.tokens = self.chat.prompt(question, seen.text)
+        return seen.items
 
     async def _take_turn(self) -> EndReason | None:
         turn, action = await self._act()

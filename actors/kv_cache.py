@@ -25,7 +25,7 @@ class Context:
         scale: float,
         window: int,
     ) -> torch.Tensor:
-        """Stores the new tokens' keys and values, and attends to all so far. Each is [1, heads, new, size]."""
+        """Stores the new keys and values, and attends to all so far. Each tensor is [1, heads, new, size]."""
         keys, values = self.layers[layer]
         start, end = self.length, self.length + query.shape[2]
         keys[:, :, start:end], values[:, :, start:end] = key, value

@@ -23,7 +23,7 @@ class Observation:
 
 
 def share(lengths: Sequence[int], budget: int) -> list[int]:
-    """Equal shares, with what short items leave going to long ones: [10, 90, 90] and 100 give [10, 45, 45]."""
+    """Equal shares; what short items leave goes to long ones. [10, 90, 90] and 100 give [10, 45, 45]."""
     shares = [0] * len(lengths)
     for done, index in enumerate(sorted(range(len(lengths)), key=lengths.__getitem__)):
         shares[index] = min(lengths[index], max(budget, 0) // (len(lengths) - done))
@@ -48,7 +48,7 @@ class EvidenceView:
         self.query = query
         hits = await self.retriever.search(query, self.protocol.top_k)
         found = sorted((p for hit in hits for p in hit.passages), key=lambda passage: -passage.score)
-        if self.protocol.kind == "flat":
+        if self.protocol.kind != "tree":
             found = found[: self.protocol.top_k]
             return self._show(self.preview(found, budget)), found
         items = [Shown(hit.id, hit.title, hit.summary) for hit in hits]

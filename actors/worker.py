@@ -55,7 +55,7 @@ class RolloutWorker:
                 self._changed.notify_all()
 
     async def load(self, weights: Weights) -> None:
-        """Waits for the running episodes, takes the weights, and proves that it behaves as the learner does."""
+        """Waits for the running episodes, takes the weights, and proves that it matches the learner."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._episodes == 0)
             if self.version == weights.version:

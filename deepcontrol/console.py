@@ -24,7 +24,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def progress(label: str, total: int | None) -> Iterator[Callable[[int], None]]:
-    """Yields `advance(n)`. A terminal gets a bar with the time remaining; a job's log, a line now and then."""
+    """Yields `advance(n)`. A terminal gets a bar with the time remaining; a log, a line now and then."""
     columns = TextColumn(label, markup=False), BarColumn(), MofNCompleteColumn(), TimeRemainingColumn()
     bar = Progress(
         *columns,

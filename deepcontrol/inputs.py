@@ -42,7 +42,9 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
             retrieval = replace(retrieval, corpus=(str(world / "corpus.jsonl"),))
     if not data.train:
         raise UserError("There are no questions to train on. Set data.train to a file of them.")
-    if not (retrieval.address or retrieval.index or retrieval.corpus):
+    if settings.protocol.kind == "direct":
+        retrieval = RetrievalSettings()
+    elif not (retrieval.address or retrieval.index or retrieval.corpus):
         raise UserError(
             "There is nothing to search. Set retrieval.address, retrieval.index or retrieval.corpus."
         )

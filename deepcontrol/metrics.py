@@ -5,9 +5,10 @@ from collections.abc import Iterable, Sequence
 from statistics import fmean
 from typing import get_args
 
+from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.records import EndReason, Trajectory
 from deepcontrol_core.scores import exact_match, f1
-from deepcontrol_core.settings import RewardSettings
+from deepcontrol_core.settings import ProtocolSettings, RewardSettings
 from learner import reward
 
 
@@ -57,9 +58,9 @@ def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -
     }
 
 
-def diagnose(episodes: Sequence[Trajectory], turn_tokens: int) -> str | None:
+def diagnose(episodes: Sequence[Trajectory], protocol: ProtocolSettings) -> str | None:
     """Why a step can teach nothing about searching, if so, with a sample of what the policy wrote."""
-    searched = any(t.steps for t in episodes)
+    searched = "search" not in ACTIONS[protocol.kind] or any(t.steps for t in episodes)
     if searched and any(t.end == "answered" and not t.violations for t in episodes):
         return None
     symptom = "No episode was well formed." if searched else "No episode ran a search."
@@ -70,7 +71,7 @@ def diagnose(episodes: Sequence[Trajectory], turn_tokens: int) -> str | None:
     if not malformed:
         cause = "The policy never answers." if searched else "The policy answers from memory."
         cause += " Check protocol.templates.prompt, or set warm_start.episodes."
-    elif 2 * sum(turn.end - turn.start >= turn_tokens for turn in malformed) > len(malformed):
+    elif 2 * sum(turn.end - turn.start >= protocol.turn_tokens for turn in malformed) > len(malformed):
         cause = "Turns are cut off before an action. Raise protocol.turn_tokens, or set warm_start.episodes."
     else:
         cause = "The model does not follow the protocol. Set warm_start.episodes, or use a larger model."

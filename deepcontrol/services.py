@@ -42,7 +42,8 @@ class Job:
             from retrieval_service.app import deploy
 
             await asyncio.to_thread(deploy, Path(self.retrieval.index), name=self.name)
-        await self.retriever.search("ready", 1)
+        if self.retrieval.index or self.retrieval.address:
+            await self.retriever.search("ready", 1)
 
 
 @asynccontextmanager

@@ -1,4 +1,4 @@
-"""A small random chat model with a tokenizer of its own, for runs that test the system and need no download."""
+"""A small random chat model with a tokenizer of its own, for testing the system with no download."""
 
 from collections.abc import Iterable
 from pathlib import Path

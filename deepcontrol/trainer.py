@@ -130,7 +130,7 @@ class Trainer:
             raise TrainingError(
                 f"The retriever failed {failed} of the {len(trajectories)} episodes of step {step}."
             )
-        if problem := diagnose(episodes, self.settings.protocol.turn_tokens):
+        if problem := diagnose(episodes, self.settings.protocol):
             warn(f"Step {step}: {problem}")
         for episode in episodes:
             assign_rewards(episode, self.settings.reward)

@@ -23,6 +23,7 @@ def as_row(trajectory: Trajectory) -> dict[str, Any]:
         "group": request.group,
         "tokens": len(trajectory.tokens),
         "sampled_tokens": int(trajectory.sampled.sum()),
+        "given": [asdict(item) for item in trajectory.given],
         "turns": [asdict(turn) for turn in trajectory.turns],
         "steps": [asdict(step) for step in trajectory.steps],
     }

@@ -26,9 +26,9 @@ async def demonstrations(
             advance(len(new))
     if len(found) < wanted:
         raise UserError(
-            f"The warm start could script only {len(found)} of {wanted} episodes, as the retriever seldom finds "
-            "the answers. Check that the corpus and the questions belong together, and that the protocol's "
-            "limits leave room to search, expand and answer."
+            f"The warm start could script only {len(found)} of {wanted} episodes, as the retriever "
+            "seldom finds the answers. Check that the corpus and the questions belong together, and that "
+            "the protocol's limits leave room to search, expand and answer."
         )
     return found
 

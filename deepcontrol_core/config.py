@@ -12,6 +12,7 @@ import yaml
 from pydantic import TypeAdapter, ValidationError
 
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.settings import Settings
 
 ADAPTER = TypeAdapter(Settings)
@@ -82,8 +83,8 @@ def reference() -> str:
     lines = [
         "# Settings\n",
         "Set them in a YAML file, or as `key=value` after the config on the command line. A list is written",
-        "`key=[a,b]`. Paths are relative to the working directory. `deepcontrol settings` prints this page, and",
-        "`deepcontrol settings CONFIG` a config in full.",
+        "`key=[a,b]`. Paths are relative to the working directory. `deepcontrol settings` prints this page,",
+        "and `deepcontrol settings CONFIG` a config in full.",
     ]
     for section, members in groupby(walk(), lambda setting: setting[0].rpartition(".")[0]):
         lines += [f"\n## {section or 'General'}\n", "| Setting | Default | Meaning |", "|---|---|---|"]
@@ -166,6 +167,12 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "data.world brings its own questions and corpus. Set data.world=0 to use your files."
     if 0 < data.world < 10:
         yield "data.world must be at least 10, so that some people can be held out."
+    kind, prompt = settings.protocol.kind, settings.protocol.templates.prompt
+    if prompt and kind == "rag" and "{information}" not in prompt:
+        yield "protocol.templates.prompt must contain {information}, where the passages go."
+    for action in ("search", "expand"):
+        if prompt and f"<{action}>" in prompt and action not in ACTIONS[kind]:
+            yield f"protocol.templates.prompt offers <{action}>, which protocol.kind={kind} does not have."
     for name, required in TEMPLATE_FIELDS.items():
         template = getattr(settings.protocol.templates, name)
         if template is not None and f"{{{required}}}" not in template:

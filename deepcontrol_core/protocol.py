@@ -13,7 +13,16 @@ EXAMPLES = {
     "expand": '<expand>{"doc_ids": [1]}</expand>',
     "answer": "<answer>text</answer>",
 }
-ACTIONS = {"tree": ("search", "expand", "answer"), "flat": ("search", "answer")}
+ACTIONS = {
+    "tree": ("search", "expand", "answer"),
+    "flat": ("search", "answer"),
+    "rag": ("answer",),
+    "direct": ("answer",),
+}
+_ANSWER_ONLY = (
+    f"Give a short final answer as {EXAMPLES['answer']}. You may reason in <think></think> first.\n"
+    "Question: {question}"
+)
 PROMPTS = {
     "tree": (
         "Answer the question. Take one action a turn:\n"
@@ -30,6 +39,8 @@ PROMPTS = {
         "You may reason in <think></think> first.\n"
         "Question: {question}"
     ),
+    "rag": "{information}\n" + _ANSWER_ONLY,
+    "direct": _ANSWER_ONLY,
 }
 
 _THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
@@ -95,8 +106,10 @@ def fill(template: str, **fields: object) -> str:
     return re.sub(r"\{(\w+)\}", lambda match: str(fields.get(match[1], match[0])), template)
 
 
-def prompt(question: str, protocol: ProtocolSettings) -> str:
-    return fill(protocol.templates.prompt or PROMPTS[protocol.kind], question=question)
+def prompt(question: str, information: str, protocol: ProtocolSettings) -> str:
+    return fill(
+        protocol.templates.prompt or PROMPTS[protocol.kind], question=question, information=information
+    )
 
 
 def reminder(problem: str, protocol: ProtocolSettings) -> str:

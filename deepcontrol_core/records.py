@@ -99,6 +99,7 @@ class Trajectory:
     steps: list[SearchStep]
     end: EndReason
     reward: float = 0.0  # of the outcome, without dense rewards and dead ends
+    given: list[Shown] = field(default_factory=list)  # passages in the prompt, under the rag protocol
 
     @property
     def answer(self) -> str | None:

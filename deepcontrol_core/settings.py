@@ -47,7 +47,9 @@ class Templates(Section):
     """Only the named `{fields}` are filled in; other braces stay as they are."""
 
     system: str | None = setting(None, "The system message; by default, the chat template's own.")
-    prompt: str | None = setting(None, "The first message: `{question}`. By default, the protocol's own.")
+    prompt: str | None = setting(
+        None, "The first message: `{question}`, and for rag `{information}`. By default, the protocol's own."
+    )
     results: str = setting("<search_results>\n{items}\n</search_results>", "The reply to a search.")
     information: str = setting("<information>\n{items}\n</information>", "The reply to an expansion.")
     node: str = setting("[{id}] {title}: {text}", "A source or section, by its summary.")
@@ -65,10 +67,12 @@ class Templates(Section):
 
 @dataclass(frozen=True)
 class ProtocolSettings(Section):
-    kind: Literal["tree", "flat"] = setting(
-        "tree", "`tree`: summaries, opened by expand. `flat`: whole passages inline, as in Search-R1."
+    kind: Literal["tree", "flat", "rag", "direct"] = setting(
+        "tree",
+        "`tree`: summaries, opened by expand. `flat`: whole passages inline, as in Search-R1. "
+        "`rag`: passages for the question in the prompt, and no actions. `direct`: no retrieval.",
     )
-    top_k: int = setting(5, "Sources a search lists; passages, when flat.", ge=1, le=100)
+    top_k: int = setting(5, "Sources a search lists; passages, when flat or rag.", ge=1, le=100)
     max_expand: int = setting(3, "Ids one expansion may name.", ge=1)
     max_children: int = setting(5, "Children shown for an id; expanding it again shows the next.", ge=1)
     max_turns: int = setting(8, "Turns an episode.", ge=1)
