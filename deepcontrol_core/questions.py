@@ -20,6 +20,7 @@ ANSWERS = (*ANSWER_LISTS[:3], "answer", "golden_answer", "ground_truth", "reward
 COLUMNS = (*QUESTION, *ANSWERS, *ID)
 
 _OTHER_PROTOCOL = re.compile(r"<(answer|search|think|tool_call)>")
+_SPREADSHEET_DAMAGE = re.compile(r"#(DIV/0!|N/A|NAME\?|NUM!|REF!|VALUE!)|\d\.\d+E\+\d\d")
 
 logger = logging.getLogger(__name__)
 
@@ -60,6 +61,13 @@ def golden_answers(place: str, row: Row) -> tuple[str, ...]:
     answers = []
     for name in (main, "answer_aliases", "aliases"):
         answers += _answers(place, _listed(row.get(name)) if name in ANSWER_LISTS else row.get(name))
+    if isinstance(cell := row.get(main), str):
+        if _SPREADSHEET_DAMAGE.fullmatch(cell.strip()):
+            raise UserError(
+                f"{place}: a spreadsheet has turned the answer into {cell!r}. Format that column as text "
+                "and type it again, or write it in a JSON list if it is meant."
+            )
+        answers += re.findall(r"^\s*(-?\d+)\.0\s*$", cell)  # "2.0" is a version, or 2 as pandas saves it
     if not answers:
         raise UserError(f"{place}: the answer is empty, so nothing can be scored. Add it or remove the row.")
     return tuple(dict.fromkeys(answers))

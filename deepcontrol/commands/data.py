@@ -27,14 +27,16 @@ def questions(
 
     found = read_questions(file)
     if as_json:
-        print(json.dumps([asdict(question) for question in found]))
+        typer.echo(json.dumps([asdict(question) for question in found]))
         return
     for question in found[:SHOWN]:
-        print(f"{question.id}: {question.question}\n    {' | '.join(question.golden_answers)}")
+        typer.echo(f"{question.id}: {question.question}\n    {' | '.join(question.golden_answers)}")
     if len(found) > SHOWN:
-        print(f"... and {len(found) - SHOWN:,} more; --json prints them all")
+        typer.echo(f"... and {len(found) - SHOWN:,} more; --json prints them all")
     sources = Counter(question.data_source for question in found)
-    print(f"{len(found):,} questions ({', '.join(f'{name}: {count:,}' for name, count in sources.items())})")
+    typer.echo(
+        f"{len(found):,} questions ({', '.join(f'{name}: {count:,}' for name, count in sources.items())})"
+    )
 
 
 @app.command()
@@ -59,6 +61,6 @@ def score(
     if not count:
         raise UserError(f"{predictions} holds no rows. Give rows with `prediction` and `golden_answers`.")
     if as_json:
-        print(json.dumps({"em": matches / count, "f1": overlap / count, "count": count}))
+        typer.echo(json.dumps({"em": matches / count, "f1": overlap / count, "count": count}))
     else:
-        print(f"EM {matches / count:.4f}  F1 {overlap / count:.4f}  over {count:,} predictions")
+        typer.echo(f"EM {matches / count:.4f}  F1 {overlap / count:.4f}  over {count:,} predictions")

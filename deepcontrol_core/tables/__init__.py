@@ -31,7 +31,10 @@ def read_rows(path: Path, columns: Collection[str]) -> Rows:
             yield from _parquet_rows(path, stream)
             return
         if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
-            raise UserError(f"{path} is a workbook or a zip archive. Save it as CSV UTF-8, or unzip it.")
+            raise UserError(
+                f"{path} is an Office file or a zip archive. "
+                "Save it as CSV UTF-8 (a document: as HTML or PDF), or unzip it."
+            )
         # The wrapper is kept until the archive has been checked, as dropping it closes the stream.
         text = io.TextIOWrapper(stream, encoding="utf-8-sig")
         number, first = next(((n, line) for n, line in enumerate(text, 1) if line.strip()), (0, ""))

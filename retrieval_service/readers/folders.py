@@ -60,9 +60,6 @@ def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
     if folder.resolve() in seen:
         return
     seen.add(folder.resolve())
-    if (folder / "corpus.jsonl").is_file() and (folder / "queries.jsonl").is_file():
-        yield folder / "corpus.jsonl"  # BEIR, whose queries look just like passages
-        return
     with reading(folder):
         entries = sorted(folder.iterdir(), key=_natural_order)
     for path in entries:
@@ -77,8 +74,9 @@ def _natural_order(path: Path) -> tuple[list[str], str]:
 
 def _holds_passages(path: Path) -> bool:
     """Folders also hold settings and tables of figures. A damaged table, though, is an error."""
-    suffix = inner_name(path).suffix.lower()
-    if suffix not in tables.SUFFIXES:
+    if inner_name(path).suffix.lower() not in tables.SUFFIXES:
+        return False
+    if re.match(r"queries[.-]", path.name):  # BEIR's look just like its passages
         return False
     try:
         next(corpus_rows(path), None)

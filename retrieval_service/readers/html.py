@@ -21,6 +21,7 @@ _BLOCKS = {
     *("summary", "tr", *_GROUPS),
 }
 _SPACES = re.compile(r"\s+")
+_TRAILING_SPACES = re.compile(r"(?<! ) +(?=\n)")
 
 
 def html_blocks(html: str | bytes) -> tuple[str, list[Block]]:
@@ -49,7 +50,7 @@ def _blocks(root: LexborNode, skipped: set[int]) -> list[Block]:
             if not preformatted:
                 text = _SPACES.sub(" ", text)
                 text = text.lstrip() if lines[-1][-1:] in " \n" else text
-            lines[-1] += text
+            lines[-1] += _TRAILING_SPACES.sub("", text)
         elif tag in _HEADINGS:
             end_block()
             level = _HEADINGS[tag] if step > 0 else 0

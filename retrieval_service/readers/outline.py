@@ -25,7 +25,7 @@ def add_paragraph(section: Section, headings: Sequence[str], paragraph: Paragrap
 
 def build_document(name: str, title: str, blocks: Sequence[Block]) -> Section:
     """A heading that opens the document and outranks all others replaces `title`."""
-    blocks = [Block(text, block.level) for block in blocks if (text := clean(block.text))]
+    blocks = _tidy(blocks)
     if len(blocks) > 1 and blocks[0].level and not any(0 < b.level <= blocks[0].level for b in blocks[1:]):
         title, blocks = blocks[0].text, blocks[1:]
     document = Section(clean(title))
@@ -41,3 +41,15 @@ def build_document(name: str, title: str, blocks: Sequence[Block]) -> Section:
             count += 1
             add_paragraph(document, [h.text for h in opened], Paragraph(f"{name}#{count}", block.text))
     return document
+
+
+def _tidy(blocks: Sequence[Block]) -> list[Block]:
+    """Drops empty blocks, and keeps a list or an example with the sentence that leads to it."""
+    kept: list[Block] = []
+    for block in blocks:
+        if not (text := clean(block.text)):
+            continue
+        if kept and kept[-1].text.endswith((":", "：")) and not (block.level or kept[-1].level):
+            text = f"{kept.pop().text}\n{text}"
+        kept.append(Block(text, block.level))
+    return kept

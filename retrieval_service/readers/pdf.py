@@ -19,7 +19,8 @@ from retrieval_service.readers.outline import Block
 
 _MARGIN = 0.1  # of the page's height, where running heads and page numbers stand
 _LARGER = 1.15
-_LONGEST_HEADING = 150
+_LONGEST_HEADING = 150  # characters
+_LONGEST_JOINED = 5000
 _LIGATURES = str.maketrans({"ﬀ": "ff", "ﬁ": "fi", "ﬂ": "fl", "ﬃ": "ffi", "ﬄ": "ffl"})
 _LINE_BREAK = regex.compile(rf"(?<=\p{{Ll}})- *\n(?=\p{{Ll}})|(?<=[{UNSPACED}，。]) *\n(?=[{UNSPACED}])")
 
@@ -103,8 +104,9 @@ def _key(text: str) -> str:
 
 
 def _runs_on(before: str, text: str) -> bool:
-    """A sentence that a page or a column cut in two."""
-    return text[0].islower() and before[-1] not in ".!?:"
+    """A sentence that a page or a column cut in two, a loose line, or an item of a list."""
+    unfinished = before.rstrip('"”’)')[-1:] not in ".!?。！？"
+    return (unfinished or text[0] == "•") and len(before) < _LONGEST_JOINED
 
 
 def _join(lines: str) -> str:

@@ -1,0 +1,151 @@
+import csv
+import gzip
+import io
+import json
+import random
+import tarfile
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+
+from deepcontrol_core import tables
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.tables.cells import as_id, as_text, as_texts
+
+ROWS = [{"id": "1", "text": 'Café, "open"'}, {"id": "2", "text": "two\nlines\u2028北京"}]
+JSONL = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS).encode()
+
+
+def read(tmp_path, name, content):
+    path = tmp_path / name
+    path.write_bytes(content.encode() if isinstance(content, str) else content)
+    return [row for _, row in tables.read_rows(path, ["id", "text"])]
+
+
+def as_csv(rows, **dialect):
+    out = io.StringIO()
+    csv.writer(out, **dialect).writerows([list(rows[0]), *(row.values() for row in rows)])
+    return out.getvalue()
+
+
+def as_parquet(rows):
+    out = io.BytesIO()
+    pq.write_table(pa.Table.from_pylist(rows), out)
+    return out.getvalue()
+
+
+def as_tar(members):
+    out = io.BytesIO()
+    with tarfile.open(fileobj=out, mode="w") as archive:
+        for name, content in members.items():
+            member = tarfile.TarInfo(name)
+            member.size = len(content)
+            archive.addfile(member, io.BytesIO(content))
+    return out.getvalue()
+
+
+SAME = {
+    "plain.jsonl": JSONL,
+    "windows.JSONL": b"\xef\xbb\xbf\r\n" + JSONL.replace(b"\n", b"\r\n \r\n"),
+    "lines.json": JSONL,
+    "list.json": json.dumps(ROWS),
+    "list.jsonl": json.dumps(ROWS, indent=2),
+    "jq.json": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "capitals.jsonl": JSONL.replace(b'"text"', b'"Text"'),
+    "no-suffix": JSONL,
+    "plain.jsonl.gz": gzip.compress(JSONL),
+    "wiki-18.jsonl.gz": gzip.compress(as_tar({"data00/wiki_dump.jsonl": JSONL})),
+    "macos.tar": as_tar({"._rows.jsonl": b"\0", "rows.jsonl": JSONL}),
+    "plain.parquet": as_parquet(ROWS),
+    "plain.csv": as_csv(ROWS),
+    "plain.tsv.gz": gzip.compress(as_csv(ROWS, delimiter="\t").encode()),
+    "excel.csv": "\ufeffsep=;\r\n" + as_csv(ROWS, delimiter=";") + ";\r\n;\r\n",
+    "titled.csv": "Text\nExported today, by me\n\n" + as_csv(ROWS).replace("id,text", "ID ,Text"),
+    "joined.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
+}
+
+
+@pytest.mark.parametrize("name", SAME)
+def test_every_form_of_a_table_reads_the_same(tmp_path, name):
+    assert read(tmp_path, name, SAME[name]) == ROWS
+
+
+BAD = {
+    "broken.jsonl": (JSONL + b"\n{oops\n" + JSONL, "line 4: '{oops' is not JSON"),
+    "short.jsonl": (JSONL[:-20], "line 2.*cut short"),
+    "number.jsonl": (JSONL + b"7\n", "line 3: expected an object"),
+    "comma.json": ('\n[\n{"id": 1},\n]', "line [34]: not JSON"),
+    "short.jsonl.gz": (gzip.compress(JSONL)[:-12], "cut short"),
+    "short-wiki.jsonl.gz": (gzip.compress(as_tar({"rows": JSONL * 200}))[:-4], "cut short"),
+    "short.tar": (as_tar({"rows": JSONL * 200})[: 512 + len(JSONL) * 100], "cut short"),
+    "two.tar.gz": (gzip.compress(as_tar({"a": JSONL, "b": JSONL})), "exactly one file"),
+    "short.parquet": (as_parquet(ROWS)[:-9], "cut short"),
+    "ansi.csv": ("id,text\n1,Café au lait\n".encode("cp1252"), "near.*Caf.*Save it as UTF-8"),
+    "utf16.tsv": ("id\ttext\n1\ta\n".encode("utf-16"), "Save it as UTF-8"),
+    "book.xlsx": (b"PK\x03\x04\xff", "Save it as CSV"),
+    "lfs.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
+    "headless.csv": ("1,a\n2,b\n", "line 1.*not a header"),
+    "twice.csv": ("text,Text\na,b\n", "two columns"),
+    "wide.csv": ('id,text\n1,"a\nb"\n2,Paris, France\n', "line 4: 3 cells"),
+    "quote.csv": ('id,text\n1,"open\n2,b\n', "line 2: a quoted cell"),
+    "quote.tsv": ('id\ttext\n1\t"open\n2\tsaid "b"\n', "line 2: a quoted cell"),
+}
+
+
+@pytest.mark.parametrize("name", BAD)
+def test_a_bad_table_is_refused_with_its_name_and_the_cause(tmp_path, name):
+    content, message = BAD[name]
+    with pytest.raises(UserError, match=f"{name}.*{message}"):
+        read(tmp_path, name, content)
+
+
+def test_a_missing_file_is_named(tmp_path):
+    with pytest.raises(UserError, match=r"nowhere\.csv: No such file"):
+        list(tables.read_rows(tmp_path / "nowhere.csv", []))
+
+
+def test_json_too_large_to_parse_whole_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "MAX_JSON_CHARACTERS", 20)
+    with pytest.raises(UserError, match="Convert it to JSONL"):
+        read(tmp_path, "big.json", json.dumps(ROWS, indent=1))
+
+
+def test_an_unquoted_tsv_keeps_its_quotations(tmp_path):
+    rows = read(tmp_path, "raw.tsv", 'id\ttext\n1\t"Weird Al" sings\n2\ta 7" single\n')
+    assert [row["text"] for row in rows] == ['"Weird Al" sings', 'a 7" single']
+
+
+def test_random_tables_survive_every_separator_and_quoting(tmp_path):
+    rng = random.Random(0)
+    for _ in range(200):
+        rows = [
+            {"id": str(n), "text": "".join(rng.choices('ab ,;|\t"\n\\é北', k=rng.randrange(9))).strip()}
+            for n in range(rng.randint(1, 30))
+        ]
+        dialect = {
+            "delimiter": rng.choice(",;\t|"),
+            "quoting": rng.choice([csv.QUOTE_MINIMAL, csv.QUOTE_ALL]),
+        }
+        assert read(tmp_path, "random.csv", as_csv(rows, **dialect)) == rows
+
+
+def test_no_cut_of_a_compressed_table_passes_for_whole(tmp_path):
+    for whole in (SAME["plain.jsonl.gz"], SAME["wiki-18.jsonl.gz"]):
+        for length in range(2, len(whole)):
+            with pytest.raises(UserError, match="cut short"):
+                read(tmp_path, "cut.jsonl.gz", whole[:length])
+
+
+@pytest.mark.parametrize("cell", ['["a", "b\'s"]', "['a', \"b's\"]", "['a'\n \"b's\"]", ["a", None, " b's"]])
+def test_a_list_in_a_cell_is_read_as_json_python_and_numpy_print_it(cell):
+    assert as_texts("here", cell) == ["a", "b's"]
+
+
+def test_values_become_the_text_that_was_meant():
+    values = [1999, 1999.0, 2.5, "2.0", float("nan"), None, " Cafe\u0301\xa0x\0"]
+    assert [as_text("here", value) for value in values] == ["1999", "1999", "2.5", "2.0", "", "", "Café x"]
+    assert [as_id("here", value) for value in (0, "12.0", "007", "v1.0")] == ["0", "12", "007", "v1.0"]
+    assert as_texts("here", "[sic] it") == ["[sic] it"]
+    with pytest.raises(UserError, match=r"here.*half a character"):
+        as_text("here", "cut \ud83d")
