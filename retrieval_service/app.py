@@ -14,6 +14,7 @@ from ray import serve
 
 from deepcontrol_core.errors import RetrievalError, UserError
 from retrieval_service.calls import Method
+from retrieval_service.hardware import Hardware
 from retrieval_service.local import LocalRetriever
 from retrieval_service.manifest import Manifest, read_manifest
 
@@ -22,11 +23,9 @@ NODE_ID = "ray.io/node-id"
 
 
 class Replica:
-    def __init__(
-        self, index: Path, manifest: Manifest, gpus: int, threads: int, memory_gb: float | None
-    ) -> None:
+    def __init__(self, index: Path, manifest: Manifest, hardware: Hardware, threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)  # torch and FAISS are imported after this
-        self.retriever = LocalRetriever(index, manifest, gpus, memory_gb)
+        self.retriever = LocalRetriever(index, manifest, hardware)
 
     async def call(self, method: Method, items: Sequence) -> list:
         return await self.retriever.call(method, items)
@@ -83,6 +82,7 @@ def deploy(
     replicas: int = 1,
     max_replicas: int | None = None,
     gpus: int = 0,
+    gpu_search: str = "faiss",
     threads: int | None = None,
     memory_gb: float | None = None,
 ) -> str:
@@ -128,7 +128,7 @@ def deploy(
             "upscale_delay_s": 10,
         },
         **common,
-    ).bind(index, manifest, gpus, threads, memory_gb)
+    ).bind(index, manifest, Hardware(gpus, gpu_search, memory_gb), threads)
     address = name
     if port is not None:
         from retrieval_service.http_api import token_for

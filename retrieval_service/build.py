@@ -4,26 +4,31 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from deepcontrol_core.errors import UserError
+from retrieval_service import lucene
 from retrieval_service.analyzer import Analyzer
 from retrieval_service.bm25 import build_bm25
-from retrieval_service.encode import VECTORS, encode_corpus
-from retrieval_service.encoders import background_distance, sample_rows
-from retrieval_service.manifest import DEFAULT_ENCODER, FORMAT, MANIFEST, IndexOptions, Manifest, explain
+from retrieval_service.manifest import (
+    DEFAULT_ENCODER,
+    ENCODING,
+    FORMAT,
+    MANIFEST,
+    IndexOptions,
+    Manifest,
+    Progress,
+    explain,
+)
 from retrieval_service.readers import read_corpus
 from retrieval_service.store import Store, write_store
 
-# (label, total) to a block that yields `advance(count)`
-Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
 LOCK, STAGING = ".deepcontrol-index", "building"
 
 
@@ -50,13 +55,13 @@ def build_index(
         options = IndexOptions.model_validate({"retriever": retriever, "encoder": encoder, **settings})
     except ValidationError as error:
         raise UserError(f"Bad index option. {explain(error)}.") from error
-    Analyzer(options.language)  # refuses an unknown language before any work is done
+    _check(options, faiss_index, lucene_index)
     prebuilt = bool(faiss_index or lucene_index)
     out = out.resolve()
 
-    with _staging(
-        corpus, out, [options.model_dump(), prebuilt, _describe([*corpus, *faiss_index])]
-    ) as folder:
+    # The other options may change between two tries, since no finished step depends on them.
+    plan = options.model_dump(include={"retriever", *ENCODING})
+    with _staging(corpus, out, [plan, prebuilt, _describe([*corpus, *faiss_index])]) as folder:
         if not (folder / "read").exists():
             with progress("Reading passages", None) as advance:
                 write_store(read_corpus(corpus, split_long=not prebuilt), folder, advance)
@@ -71,16 +76,35 @@ def build_index(
             passages=store.passages,
         )
         if options.dense:
-            with progress("Encoding passages", store.passages) as advance:
-                encode_corpus(store, folder, options, distribute, advance)
-            vectors = np.load(folder / VECTORS, mmap_mode="r")
-            manifest.dimensions = vectors.shape[1]
-            manifest.background_distance = background_distance(vectors[sample_rows(len(vectors), 4096)])
-        if options.retriever in ("bm25", "hybrid"):
+            from retrieval_service.build_dense import build_dense
+
+            build_dense(store, folder, manifest, faiss_index, distribute, progress)
+        if lucene_index:
+            manifest.lucene = lucene_index.resolve()
+            lucene.adopt_lucene(manifest.lucene, store, folder, options)
+        elif options.retriever != "dense":
+            build_words = lucene.build_lucene if options.retriever == "pyserini" else build_bm25
             with progress("Indexing words", store.passages) as advance:
-                build_bm25(store, folder, options, advance)
+                build_words(store, folder, options, advance)
         _publish(folder, manifest)
     return manifest
+
+
+def _check(options: IndexOptions, faiss_index: Sequence[Path], lucene_index: Path | None) -> None:
+    """Whatever can be refused before hours of work."""
+    Analyzer(options.language)
+    if not options.dense and (faiss_index or options.vector_index != "flat"):
+        raise UserError(f"{options.retriever} searches no vectors. Add `--retriever dense` or `hybrid`.")
+    if lucene_index and options.retriever not in ("pyserini", "hybrid"):
+        raise UserError("A Lucene index needs `--retriever pyserini` or `hybrid`.")
+    for part in faiss_index:
+        if not part.is_file():
+            raise UserError(f"The FAISS index {part} is not a file. Name the index, or each of its parts.")
+    if lucene_index and not any(lucene_index.glob("segments_*")):
+        raise UserError(f"{lucene_index} is no Lucene index. Name the folder with the `segments` file.")
+    if lucene_index or options.retriever == "pyserini":
+        lucene.language_code(options)
+        lucene.java()
 
 
 def _describe(paths: Sequence[Path]) -> list[tuple[str, int, int]]:

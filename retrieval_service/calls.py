@@ -10,6 +10,8 @@ MAX_ITEMS = 4096  # in one request
 MAX_RESULTS = 65_536  # in one response: the sum of its queries' k
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 2048  # passages ranked for one query
+# A few fixed depths, so that queries batch together and no result depends on its batch.
+DEPTHS = 32, 256, MAX_DEPTH
 MAX_HIT_PASSAGES = 16
 QUERY_CHARACTERS = 2000
 

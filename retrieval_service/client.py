@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from deepcontrol_core.errors import UserError
 from retrieval_service.batching import BatchedRetriever
 from retrieval_service.calls import TOKEN_VARIABLE
+from retrieval_service.hardware import Hardware
 from retrieval_service.local import LocalRetriever
 from retrieval_service.manifest import DEFAULT_ENCODER, read_manifest
 from retrieval_service.remote import DEADLINE, RETRIES, HttpRetriever, ServeRetriever
@@ -38,4 +39,4 @@ def connect(
 
 def open_local(index: Path, *, gpus: int = 0, memory_gb: float | None = None) -> LocalRetriever:
     """The index, in this process."""
-    return LocalRetriever(index.resolve(), read_manifest(index), gpus, memory_gb)
+    return LocalRetriever(index.resolve(), read_manifest(index), Hardware(gpus, memory_gb=memory_gb))

@@ -1,6 +1,7 @@
 """Dense retrieval: the query's vector against the passages', which stay in a mapped file."""
 
-from collections.abc import Callable, Sequence
+import mmap
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -9,20 +10,21 @@ from cachetools import LRUCache
 from retrieval_service.batching import cached
 from retrieval_service.encode import VECTORS
 from retrieval_service.encoders import load_encoder
+from retrieval_service.hardware import Hardware
 from retrieval_service.manifest import IndexOptions
 from retrieval_service.ranking import Ranking, best
 
-# Queries [n, dimensions] and a depth, to scores and rows [n, depth]. Row -1 is no result.
-Nearest = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
-
 
 class Dense:
-    def __init__(self, folder: Path, options: IndexOptions, gpus: int) -> None:
+    def __init__(self, folder: Path, options: IndexOptions, hardware: Hardware) -> None:
         from retrieval_service.nearest import open_nearest
 
-        self.vectors = np.asarray(np.load(folder / VECTORS, mmap_mode="r"))
-        self.encoder = load_encoder(options, "cuda" if gpus else "cpu")
-        self.nearest: Nearest = open_nearest(folder, self.vectors, options, gpus)
+        mapped = np.load(folder / VECTORS, mmap_mode="r")
+        if options.vector_index != "flat":
+            mapped.base.madvise(mmap.MADV_RANDOM)  # single rows are read, so reading ahead is waste
+        self.vectors = np.asarray(mapped)
+        self.encoder = load_encoder(options, "cuda" if hardware.gpus else "cpu")
+        self.nearest = open_nearest(folder, self.vectors, options, hardware)
         # An expansion comes with the query of the search before it.
         self.recent: LRUCache[str, np.ndarray] = LRUCache(8192)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from retrieval_service.encoders import load_encoder
+from retrieval_service.encoders import Encoder, load_encoder
 from retrieval_service.manifest import IndexOptions
 from retrieval_service.store import Store
 
@@ -32,20 +32,22 @@ def write_vectors(path: Path, rows: int, chunks: Chunks) -> Iterator[tuple[int, 
 
 
 def encode_corpus(
-    store: Store, folder: Path, options: IndexOptions, distribute: bool, advance: Callable[[int], None]
+    store: Store, folder: Path, options: IndexOptions, encoder: Encoder | None, advance: Callable[[int], None]
 ) -> None:
+    """Without an encoder, on the connected Ray cluster."""
     size = min(max(store.passages // 1000, MIN_CHUNK), MAX_CHUNK)
     marks = folder / "encoded"
-    marks.mkdir(exist_ok=True)
+    if not marks.exists():
+        (folder / VECTORS).unlink(missing_ok=True)  # it could be a link to the current index's
+        marks.mkdir()
     done = {int(mark.name) for mark in marks.iterdir()}
     advance(sum(min(size, store.passages - start) for start in done))
     starts = [start for start in range(0, store.passages, size) if start not in done]
     if not starts:
         return
-    if distribute and len(starts) > 1:
+    if encoder is None:
         chunks = _on_cluster(folder, options, starts, size)
     else:
-        encoder = load_encoder(options, device=None)
         chunks = ((start, encoder.encode(store.indexed_texts(start, start + size))) for start in starts)
     for start, count in write_vectors(folder / VECTORS, store.passages, chunks):
         (marks / str(start)).touch()

@@ -51,8 +51,8 @@ def token_for(host: str) -> bytes | None:
     token = os.environ.get(calls.TOKEN_VARIABLE, "").strip()
     if not token and not is_loopback(host):
         raise UserError(
-            f"Listening on {host} needs a token. Set {calls.TOKEN_VARIABLE} to a secret, such as the output of "
-            "`openssl rand -hex 32`, here and for every client."
+            f"Listening on {host} needs a token. Set {calls.TOKEN_VARIABLE} to a secret, such as "
+            "the output of `openssl rand -hex 32`, here and for every client."
         )
     return digest(token) if token else None
 

@@ -13,7 +13,7 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.evidence import Hit, Node, Passage
 from retrieval_service.batching import cached
 from retrieval_service.bm25 import BM25
-from retrieval_service.calls import MAX_DEPTH, MAX_HIT_PASSAGES, Expand, Search, clean
+from retrieval_service.calls import DEPTHS, MAX_DEPTH, MAX_HIT_PASSAGES, Expand, Search, clean
 from retrieval_service.dense import Dense
 from retrieval_service.encoders import (
     BACKGROUND_SAMPLE,
@@ -22,13 +22,13 @@ from retrieval_service.encoders import (
     load_encoder,
     sample_rows,
 )
+from retrieval_service.hardware import Hardware, check_memory
+from retrieval_service.lucene import Lucene
 from retrieval_service.manifest import Manifest
 from retrieval_service.ranking import Hybrid, Ranker, Ranking
 from retrieval_service.store import Store
 from retrieval_service.summary import summarize
 
-# A few fixed depths, so that queries batch together and no result depends on its batch.
-DEPTHS = 32, 256, MAX_DEPTH
 NODE = re.compile(r"([sp])(0|[1-9][0-9]{0,9})")
 CACHE_BYTES = 32 * 2**20
 
@@ -36,14 +36,15 @@ CACHE_BYTES = 32 * 2**20
 class Index:
     """One thread may rank while another embeds; otherwise not thread-safe."""
 
-    def __init__(self, index: Path, manifest: Manifest, gpus: int = 0) -> None:
-        self.manifest, self.options, self.gpus = manifest, manifest.options, gpus
+    def __init__(self, index: Path, manifest: Manifest, hardware: Hardware) -> None:
+        self.manifest, self.options, self.gpus = manifest, manifest.options, hardware.gpus
+        check_memory(manifest, hardware)
         folder = index / manifest.data
         if not folder.is_dir():
             raise UserError(f"{folder} is gone: the index was rebuilt or partly copied. Serve it again.")
         try:
             self.store = Store(folder)
-            self.dense = Dense(folder, self.options, gpus) if self.options.dense else None
+            self.dense = Dense(folder, self.options, hardware) if self.options.dense else None
             self.ranker = self._open_ranker(folder)
         except (OSError, ValueError, EOFError) as error:
             raise UserError(f"{index} is damaged ({error}). Copy it or build it again.") from error
@@ -55,7 +56,10 @@ class Index:
     def _open_ranker(self, folder: Path) -> Ranker:
         if self.dense and self.options.retriever == "dense":
             return self.dense
-        words: Ranker = BM25(folder, self.options)
+        if self.manifest.lucene or self.options.retriever == "pyserini":
+            words: Ranker = Lucene(folder, self.manifest.lucene, self.store, self.options)
+        else:
+            words = BM25(folder, self.options)
         return Hybrid(self.dense, words) if self.dense else words
 
     def search(self, searches: Sequence[Search]) -> list[list[Hit]]:

@@ -8,20 +8,19 @@ from typing import Any
 
 from retrieval_service.batching import BatchedRetriever
 from retrieval_service.calls import Method
+from retrieval_service.hardware import Hardware
 from retrieval_service.index import Index
 from retrieval_service.manifest import Manifest
-from retrieval_service.memory import check_memory
 
 
 class LocalRetriever(BatchedRetriever):
-    def __init__(self, index: Path, manifest: Manifest, gpus: int, memory_gb: float | None) -> None:
+    def __init__(self, index: Path, manifest: Manifest, hardware: Hardware) -> None:
         super().__init__()
-        self.arguments = index, manifest, gpus, memory_gb
-        check_memory(manifest, gpus, memory_gb)
+        self.arguments = index, manifest, hardware
         # One thread owns the ranker, which is not thread-safe, and the event loop stays free for health
         # checks. Embedding on demand is slow, so it gets a thread of its own and holds up no search.
         self.ranking, self.embedding = ThreadPoolExecutor(1), ThreadPoolExecutor(1)
-        self.index = self.ranking.submit(Index, index, manifest, gpus).result()
+        self.index = self.ranking.submit(Index, *self.arguments).result()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return LocalRetriever, self.arguments

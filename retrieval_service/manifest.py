@@ -1,6 +1,8 @@
 """`index.json`: how an index was built, and which data folder beside it is the current one."""
 
 import json
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Literal
 
@@ -11,6 +13,10 @@ from deepcontrol_core.errors import UserError
 FORMAT = 1
 MANIFEST = "index.json"
 DEFAULT_ENCODER = "intfloat/e5-small-v2"
+ENCODING = {"encoder", "language", "query_prefix", "passage_prefix", "pooling"}  # what vectors depend on
+
+# How a build reports: (label, total) to a block that yields `advance(count)`.
+Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
 
 
 class IndexOptions(BaseModel):

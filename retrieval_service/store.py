@@ -3,7 +3,7 @@
 Passage i is row i of every ranker, and a section's passages are the rows `start:stop`.
 """
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -97,6 +97,10 @@ class Store:
 
     def corpus_id(self, passage: int) -> str:
         return self._corpus_id[passage].as_py()
+
+    def corpus_ids(self) -> Iterator[str]:
+        for chunk in self._corpus_id.chunks:
+            yield from chunk.to_pylist()
 
     def title(self, section: int) -> str:
         return self._title[section].as_py()

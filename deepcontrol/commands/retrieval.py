@@ -7,7 +7,7 @@ import signal
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Literal
 
 import typer
 from typer import Argument, Option
@@ -130,6 +130,7 @@ def serve_retrieval(
     replicas: Annotated[int, Option(min=1, help="How many always run.")] = 1,
     max_replicas: Annotated[int | None, Option(min=1, help="How many may run under load.")] = None,
     gpus: Annotated[int, Option(min=0, help="GPUs that each replica spreads the vectors over.")] = 0,
+    gpu_search: Annotated[Literal["faiss", "torch"], Option(help="What runs a flat search there.")] = "faiss",
     threads: Annotated[int | None, Option(min=1, help="CPU threads for each replica.")] = None,
     memory_gb: MemoryGb = None,
     stop: Annotated[bool, Option("--stop", help="Remove the service from the cluster instead.")] = False,
@@ -157,6 +158,7 @@ def serve_retrieval(
             replicas=replicas,
             max_replicas=max_replicas,
             gpus=gpus,
+            gpu_search=gpu_search,
             threads=threads,
             memory_gb=memory_gb,
         )

@@ -1,0 +1,213 @@
+"""Building: interruptions, prebuilt indexes, approximate indexes, and what is refused."""
+
+import json
+import tarfile
+from asyncio import run
+from contextlib import contextmanager
+
+import faiss
+import numpy as np
+import pytest
+
+from deepcontrol_core.errors import UserError
+from retrieval_service import bm25, encode, gpu
+from retrieval_service.build import build_index
+from retrieval_service.client import open_local
+from retrieval_service.encoders import HashedWords
+from retrieval_service.hardware import Hardware, check_memory
+from retrieval_service.manifest import IndexOptions, Manifest, read_manifest
+
+
+def vectors_of(index):
+    return np.load(index / read_manifest(index).data / "vectors.npy")
+
+
+def best_id(index, query):
+    return run(open_local(index).search(query, 1))[0].passages[0].corpus_id
+
+
+def calling(action, during):
+    """A progress callback that calls `action` whenever the named step advances."""
+
+    @contextmanager
+    def progress(label, total):
+        yield lambda count: count and label.startswith(during) and action()
+
+    return progress
+
+
+def interrupt():
+    raise KeyboardInterrupt
+
+
+@pytest.fixture
+def encoded(monkeypatch):
+    """The texts that the `words` encoder is given."""
+    texts, real = [], HashedWords.encode
+    monkeypatch.setattr(HashedWords, "encode", lambda self, new, **kw: texts.extend(new) or real(self, new))
+    monkeypatch.setattr(encode, "MIN_CHUNK", 100)
+    return texts
+
+
+@pytest.mark.parametrize("step", ["Reading", "Encoding", "Indexing"])
+def test_an_interrupted_build_leaves_the_old_index_and_resumes(
+    corpus, write_corpus, make_index, encoded, monkeypatch, step
+):
+    monkeypatch.setattr(bm25, "SEGMENT", 250)
+    out = make_index(write_corpus([{"id": "old", "title": "Old", "text": "key77"}]))
+    with pytest.raises(KeyboardInterrupt):
+        build_index([corpus], out, retriever="hybrid", encoder="words", progress=calling(interrupt, step))
+    assert best_id(out, "key77") == "old"
+    still_open = open_local(out)
+
+    build_index([corpus], out, retriever="hybrid", encoder="words")
+    assert len(encoded) == 600
+    assert best_id(out, "key77") == "row-77"
+    assert run(still_open.search("key77", 1))[0].title == "Old"
+    assert len([path for path in out.iterdir() if path.is_dir()]) == 1
+    np.testing.assert_array_equal(vectors_of(out), vectors_of(make_index(corpus, "dense")))
+
+
+def test_a_corpus_edited_after_the_interruption_is_read_again(rows, write_corpus, tmp_path):
+    corpus = write_corpus(rows)
+    with pytest.raises(KeyboardInterrupt):
+        build_index([corpus], tmp_path, progress=calling(interrupt, "Indexing"))
+    corpus.write_text(corpus.read_text().replace("key77.", "changed."))
+    build_index([corpus], tmp_path)
+    assert best_id(tmp_path, "changed") == "row-77"
+
+
+def test_vectors_are_reused_only_for_the_same_text(rows, corpus, write_corpus, make_index, encoded):
+    out = make_index(corpus, "dense")
+    build_index([corpus], out, retriever="hybrid", encoder="words")
+    assert len(encoded) < 620
+    edited = write_corpus([*rows[:-1], {"id": "row-599", "contents": '"Article199"\nOther.'}])
+    build_index([edited], out, retriever="dense", encoder="words")
+    assert len(encoded) >= 1200
+
+
+def test_encoding_on_ray_data_gives_the_same_vectors(ray_cluster, corpus, make_index, encoded):
+    spread = vectors_of(make_index(corpus, "dense", distribute=True))
+    assert not encoded
+    np.testing.assert_array_equal(spread, vectors_of(make_index(corpus, "dense")))
+
+
+def test_refusals_change_nothing(corpus, make_index, tmp_path):
+    (tmp_path / "notes.txt").write_text("Mine.")
+    with pytest.raises(UserError, match="something other than an index"):
+        build_index([corpus], tmp_path)
+    with pytest.raises(UserError, match="lies in the corpus"):
+        build_index([tmp_path], tmp_path / "index")
+    for options, message in [
+        ({"retriever": "bm52"}, "'bm25'"),
+        ({"language": "klingon"}, "german"),
+        ({"vector_index": "hnsw"}, "--retriever dense"),
+    ]:
+        with pytest.raises(UserError, match=message):
+            build_index([corpus], tmp_path / "index", **options)
+    assert [path.name for path in tmp_path.iterdir()] == ["notes.txt"]
+    out = make_index(corpus)
+    with pytest.raises(UserError, match="Another process"):
+        build_index([corpus], out, progress=calling(lambda: build_index([corpus], out), "Reading"))
+
+
+def test_unfinished_damaged_newer_and_pickled_indexes_are_refused(corpus, make_index, tmp_path):
+    with pytest.raises(UserError, match="not a finished index"):
+        open_local(tmp_path)
+    out = make_index(corpus)
+    manifest = read_manifest(out)
+    np.save(next(out.glob("data-*/bm25/*/terms.npy")), np.array([{}]), allow_pickle=True)
+    with pytest.raises(UserError, match="damaged"):
+        open_local(out)
+    (out / "index.json").write_text(json.dumps({**manifest.model_dump(), "format": 2}))
+    with pytest.raises(UserError, match="format 2"):
+        open_local(out)
+
+
+@pytest.mark.parametrize("kind", ["hnsw", "compressed"])
+def test_an_approximate_index_reports_its_recall_and_gives_exact_scores(corpus, make_index, kind):
+    out = make_index(corpus, "dense", vector_index=kind)
+    assert 0.95 < read_manifest(out).recall <= 1
+    found, exact = (
+        run(open_local(o).search("word9 word80", 1))[0] for o in (out, make_index(corpus, "dense"))
+    )
+    assert (found.id, found.score) == (exact.id, pytest.approx(exact.score))
+
+
+def test_recall_falls_with_effort(corpus, make_index):
+    assert read_manifest(make_index(corpus, "dense", vector_index="compressed", effort=1)).recall < 0.8
+
+
+def test_an_index_larger_than_memory_is_refused_with_what_would_fit(corpus, make_index):
+    wiki = Manifest(data="data-0", options=IndexOptions(), documents=1, passages=21_015_324, dimensions=768)
+    with pytest.raises(
+        UserError, match=r"needs 64.6 GB.*compressed` \(8.24 GB\).*--gpus.*32.3 GB"
+    ) as refusal:
+        check_memory(wiki, Hardware(memory_gb=16))
+    assert "hnsw" not in str(refusal.value)
+    out = make_index(corpus, "dense")
+    next(out.glob("data-*/vectors.npy")).unlink()  # the estimate comes before any loading
+    with pytest.raises(UserError, match="--vector-index hnsw"):
+        open_local(out, memory_gb=0.001)
+
+
+def test_half_precision_search_in_shards_finds_the_exact_neighbours(monkeypatch):
+    monkeypatch.setattr(gpu, "BLOCK", 1024)
+    monkeypatch.setattr(gpu, "RESCORED", 50)
+    vectors = np.random.default_rng(0).standard_normal((5001, 32), np.float32)
+    faiss.normalize_L2(vectors)
+    scores, found = gpu.TorchSearch(vectors, ["cpu", "cpu"])(vectors[-9:], 3)
+    expected = faiss.knn(vectors[-9:], vectors, 3, faiss.METRIC_INNER_PRODUCT)
+    np.testing.assert_allclose(scores, expected[0], atol=1e-3)
+    np.testing.assert_array_equal(found, expected[1])
+    assert sorted(gpu.TorchSearch(vectors[:2], ["cpu"] * 3)(vectors[:1], 5)[1][0]) == [0, 1]
+
+
+@pytest.fixture
+def prebuilt(rows, tmp_path):
+    """Writes a FAISS index of the corpus, cut into parts at an arbitrary byte, as wiki-18's is."""
+    vectors = HashedWords("english").encode([row["contents"] for row in rows])
+
+    def write(vectors=vectors, layout="Flat"):
+        index = faiss.index_factory(vectors.shape[1], layout, faiss.METRIC_INNER_PRODUCT)
+        index.add(vectors)
+        data = faiss.serialize_index(index).tobytes()
+        (tmp_path / "part_aa").write_bytes(data[:700_001])
+        (tmp_path / "part_ab").write_bytes(data[700_001:])
+        return [tmp_path / "part_aa", tmp_path / "part_ab"]
+
+    write.vectors = vectors
+    return write
+
+
+@pytest.mark.parametrize(("layout", "kind"), [("Flat", "flat"), ("HNSW16", "hnsw")])
+def test_wiki18s_tar_and_its_faiss_parts_load_without_encoding(
+    corpus, prebuilt, make_index, encoded, tmp_path, layout, kind
+):
+    with tarfile.open(tmp_path / "wiki-18.jsonl.gz", "w:gz") as tar:
+        tar.add(corpus, "data00/wiki_dump.jsonl")
+    encoded.clear()
+    out = make_index(tmp_path / "wiki-18.jsonl.gz", "dense", faiss_index=prebuilt(layout=layout))
+    manifest = read_manifest(out)
+    assert (manifest.documents, manifest.passages, manifest.options.vector_index) == (200, 600, kind)
+    assert len(encoded) < 300
+    np.testing.assert_allclose(vectors_of(out), prebuilt.vectors, atol=1e-6)
+    assert best_id(out, json.loads(corpus.read_text().splitlines()[421])["contents"]) == "row-421"
+
+
+def test_a_prebuilt_index_that_is_not_this_corpuss_is_refused(
+    rows, corpus, write_corpus, prebuilt, make_index
+):
+    def refused(message, parts, corpus=corpus):
+        with pytest.raises(UserError, match=message):
+            make_index(corpus, "dense", faiss_index=parts)
+
+    refused("599 rows and .* 600 vectors", prebuilt(), write_corpus(rows[:-1]))
+    refused("no whole FAISS index", prebuilt()[:1])
+    refused("no whole FAISS index", prebuilt()[::-1])
+    refused("not those of this corpus", prebuilt(np.roll(prebuilt.vectors, 1, axis=0)))
+    refused("1024 dimensions", prebuilt(np.tile(prebuilt.vectors, 2)))
+    refused("unit length", prebuilt(prebuilt.vectors * 2))
+    broken = write_corpus(rows)
+    broken.write_text(broken.read_text().replace('"row-41",', '"row-41"'))
+    refused("42", prebuilt(), broken)

@@ -1,0 +1,158 @@
+"""The Serve application, by name and over HTTP, and the commands."""
+
+import asyncio
+import json
+import subprocess
+import sys
+from asyncio import run
+from urllib.parse import urlsplit
+
+import numpy as np
+import pytest
+import ray
+import requests
+from fastapi.testclient import TestClient
+
+from deepcontrol_core.errors import UserError
+from retrieval_service.app import deploy, remove
+from retrieval_service.calls import MAX_BODY_BYTES, MAX_ITEMS, TOKEN_VARIABLE
+from retrieval_service.client import connect, open_local
+from retrieval_service.http_api import create_api
+
+TOKEN = {"Authorization": "Bearer sesame"}
+
+
+@pytest.fixture(autouse=True)
+def token(monkeypatch):
+    monkeypatch.setenv(TOKEN_VARIABLE, "sesame")
+
+
+@pytest.fixture(scope="module")
+def index(corpus, make_index):
+    return make_index(corpus)
+
+
+@pytest.fixture(scope="module")
+def private(ray_cluster, index):
+    yield deploy(index, name="private")
+    remove("private")
+
+
+@pytest.fixture(scope="module")
+def url(private, index):
+    """Deployed after an application without HTTP, and beside it."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv(TOKEN_VARIABLE, "sesame")
+        url = deploy(index, name="public", port=0)
+    yield url
+    remove("public")
+
+
+def post(url, body):
+    return requests.post(url, json=body, headers=TOKEN, timeout=60)
+
+
+async def everything(retriever):
+    hits = await retriever.search("key5 word7", 3)
+    children = await retriever.expand(hits[0].id, "key5", 2)
+    vectors = await retriever.vectors([child.id for child in children])
+    return hits, children, vectors.tolist(), await retriever.background_distance()
+
+
+def test_every_way_in_gives_the_same_answers(index, private, url):
+    expected = run(everything(open_local(index)))
+    assert expected[1][0].corpus_id == "row-5"
+    for retriever in map(connect, (private, "public", url)):
+        assert run(everything(retriever)) == run(everything(retriever)) == expected
+        with pytest.raises(UserError, match=r"'s999' is no section"):
+            run(retriever.expand("s999", "", 1))
+        run(retriever.close())
+
+
+def test_a_used_client_can_be_sent_to_a_worker(private, url):
+    clients = [connect(private), connect(url)]
+    expected = [run(client.search("key9", 1)) for client in clients]
+    task = ray.remote(num_cpus=0)(lambda: [asyncio.run(client.search("key9", 1)) for client in clients])
+    assert ray.get(task.remote()) == expected
+
+
+def test_512_clients_at_once_while_health_checks_answer(index, url):
+    queries = [f"key{n} word{n % 50}" for n in range(512)]
+
+    async def ask(retrievers):
+        return await asyncio.gather(*(r.search(q, 2) for r, q in zip(retrievers, queries, strict=True)))
+
+    async def with_checks():
+        checks = (
+            asyncio.to_thread(requests.get, f"{url}/{path}", timeout=60) for path in ("health", "ready")
+        )
+        return await asyncio.gather(ask([connect(url) for _ in queries]), *checks)
+
+    results, health, ready = run(with_checks())
+    assert (health.status_code, ready.status_code) == (200, 200)
+    assert results == run(ask([open_local(index)] * 512))
+
+
+def test_search_r1s_call(rows, url):
+    scored = post(f"{url}/retrieve", {"queries": ["key5", ""], "topk": 10**6, "return_scores": True})
+    (entry,), nothing = scored.json()["result"]
+    assert (entry["document"], nothing) == (rows[5], [])
+    assert entry["score"] > 0
+    bare = post(f"{url}/retrieve", {"queries": ["key5 word0"], "topk": None}).json()["result"][0]
+    assert (len(bare), bare[0]) == (3, rows[5])
+    assert post(f"{url}/retrieve", {"queries": []}).json() == {"result": []}
+    through_theirs = run(everything(connect(f"{url}/retrieve", encoder="words")))
+    np.testing.assert_array_equal(through_theirs[2][0], run(everything(connect(url)))[2][0])
+
+
+def test_the_token_is_demanded(index, url, monkeypatch):
+    assert urlsplit(url).hostname == "127.0.0.1"
+    assert requests.post(f"{url}/retrieve", json={"queries": ["key5"]}, timeout=60).status_code == 401
+    monkeypatch.setenv(TOKEN_VARIABLE, "wrong")
+    with pytest.raises(UserError, match=TOKEN_VARIABLE):
+        run(connect(url).search("key5", 1))
+    monkeypatch.delenv(TOKEN_VARIABLE)
+    with pytest.raises(UserError, match="needs a token"):
+        deploy(index, name="open", host="0.0.0.0", port=0)
+
+
+def test_limits_and_docs(index, ray_cluster):
+    api = create_api(open_local(index), connect("not-deployed", retries=0), None)
+    with TestClient(api, base_url="http://127.0.0.1") as client:
+        assert client.post("/search", json=[{"query": "key1"}]).json()[0][0]["title"] == "Article0"
+        assert client.post("/search", json=[], headers={"Host": "elsewhere.invalid"}).status_code == 403
+        assert client.post("/search", content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
+        for body in ([{"query": "a"}] * (MAX_ITEMS + 1), [{"query": "a", "k": 999}] * 99, [{"k": -1}], {}):
+            assert client.post("/search", json=body).status_code == 422
+        assert (client.get("/health").status_code, client.get("/ready").status_code) == (200, 503)
+        assert {"/retrieve", "/search", "/expand"} <= set(client.get("/openapi.json").json()["paths"])
+
+
+def test_what_cannot_be_deployed_is_named(index, url, corpus, make_index):
+    with pytest.raises(UserError, match="Cannot listen"):
+        deploy(index, name="second", port=urlsplit(url).port)
+    with pytest.raises(UserError, match="GPUs"):
+        deploy(index, name="second", gpus=99)
+    with pytest.raises(UserError, match=r"^Searching 600 vectors"):
+        deploy(make_index(corpus, "dense"), name="second", memory_gb=0.0001)
+
+
+def test_a_killed_replica_is_replaced_under_its_client(private):
+    client = connect(private)
+    before = run(client.search("key9", 1))
+    (replica,) = [a for a in ray.util.list_named_actors(True) if f"{private}#Replica" in a["name"]]
+    ray.kill(ray.get_actor(**replica))
+    assert run(client.search("key9", 1)) == before
+
+
+def test_the_commands(corpus, url, tmp_path):
+    def command(*words):
+        return subprocess.run([sys.executable, "-m", "deepcontrol", *words], capture_output=True, text=True)
+
+    built = command("index", corpus, "--out", tmp_path, "--summary-characters", "30", "--json")
+    assert json.loads(built.stdout)["passages"] == 600, built.stderr
+    (hit,) = json.loads(command("search", tmp_path, "key5", "--json").stdout)
+    assert (hit["title"], len(hit["summary"]) <= 30) == ("Article1", True)
+    assert command("search", url, "key5").stdout.startswith("1. Article1")
+    missing = command("serve-retrieval", tmp_path / "nothing")
+    assert (missing.returncode, "Traceback" in missing.stderr) == (2, False)
