@@ -22,6 +22,7 @@ class EngineOptions:
     device: str = "cpu"
     dtype: str = "float32"
     gpu_memory: float = 0.85
+    deterministic: bool = False
 
 
 @dataclass(frozen=True)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from dataclasses import replace
 from typing import Protocol
 
@@ -123,7 +124,7 @@ class Episode:
         framing = len(self.chat.reply(self.tokens, f"\n{self.protocol.templates.notice}"))
         reserve = framing + min(ANSWER_TOKENS, self.protocol.turn_tokens)
         budget = min(self.protocol.observation_tokens, self.room - reserve)
-        found = None
+        found, start = None, time.perf_counter()
         if action.kind == "search":
             seen, found = await self.view.search(action.argument, budget)
             self.steps.append(
@@ -131,6 +132,7 @@ class Episode:
             )
         else:
             seen = await self.view.expand(action.ids, budget)
+        turn.retrieval_seconds = time.perf_counter() - start
         self.steps[-1].turns.append(len(self.turns) - 1)
         turn.shown, turn.truncated = seen.items, seen.truncated
         if guidance := await self.guide.observe(self, seen, found):

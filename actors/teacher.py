@@ -6,6 +6,7 @@ queries are the question, or the title of a source that the text so far has name
 
 import random
 from collections.abc import Sequence
+from dataclasses import replace
 
 from actors.chat import Chat
 from actors.engine import Generation
@@ -23,6 +24,9 @@ async def demonstrate(request: Request, chat: Chat, retriever: Retriever) -> Tra
     """An episode that reads the evidence and answers rightly, if the teacher can find one."""
     teacher = Teacher(request, chat, retriever)
     trajectory = await Episode(request, chat, retriever, teacher, teacher).run()
+    if request.question.supporting_ids and not teacher.read:  # the ids may be another corpus's
+        unlabelled = replace(request.question, supporting_ids=())
+        return await demonstrate(replace(request, question=unlabelled), chat, retriever)
     return (
         trajectory
         if trajectory.end == "answered" and teacher.satisfied and not trajectory.violations

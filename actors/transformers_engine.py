@@ -55,7 +55,8 @@ class TransformersEngine:
         self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
         self.cache_shape = (config.num_hidden_layers, 2, 1, heads)
         memory = torch.cuda.mem_get_info()[1] if options.device == "cuda" else psutil.virtual_memory().total
-        self.cache = PrefixCache(int(memory * CACHE_SHARE))
+        # Rounding depends on what shares a pass and on what was cached; with no budget, nothing does.
+        self.cache = PrefixCache(0 if options.deterministic else int(memory * CACHE_SHARE))
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self.loop: asyncio.Task | None = None
@@ -138,7 +139,7 @@ class TransformersEngine:
         held = sum(job.context.buffer.nbytes for job in self.running)
         admitted: list[np.ndarray] = []
         for job in list(self.waiting):
-            if tokens >= PASS_TOKENS or held >= self.cache.budget:
+            if tokens >= PASS_TOKENS or held > self.cache.budget:
                 break
             reusable = job.prompt[:-1]  # the last one must run, to give logits
             known = self._longest_known(reusable)

@@ -26,6 +26,8 @@ def plan_layout(settings: Settings, gpus: int, cores: int, training: bool = True
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
     dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if on_gpu else "float32"
     kind = rollout.engine if rollout.engine != "auto" else "vllm" if on_gpu else "transformers"
+    if kind == "vllm" and rollout.deterministic:
+        raise UserError("rollout.deterministic needs rollout.engine=transformers.")
     if kind == "vllm" and not on_gpu and not find_spec("vllm"):
         raise UserError("vLLM is not installed. Run `make test-setup`, or set rollout.engine=transformers.")
     workers, ranks = rollout.workers or 1, (settings.learner.ranks or 1) if training else 0
@@ -42,7 +44,9 @@ def plan_layout(settings: Settings, gpus: int, cores: int, training: bool = True
             )
     settings = replace(settings, device="cuda" if on_gpu else "cpu", dtype=dtype)
     memory = rollout.gpu_memory or (0.3 if shares_gpu else 0.85)
-    engine = EngineOptions(kind, settings.model, longest_context(settings), settings.device, dtype, memory)
+    engine = EngineOptions(
+        kind, settings.model, longest_context(settings), settings.device, dtype, memory, rollout.deterministic
+    )
 
     def options(peers: int) -> dict[str, Any]:
         if on_gpu:

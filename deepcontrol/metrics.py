@@ -52,6 +52,7 @@ def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -
             for name in ("novelty", "effectiveness", "utility")
         },
         **{f"guidance_{kind}": guidance[kind] for kind in ("stop", "continue", "expand")},
+        "retrieval_seconds": mean(turn.retrieval_seconds for turn in turns),
         "compliance": mean(turn.complied for turn in turns),
         "truncated": mean(t.turns[index].truncated for t in episodes for s in t.steps for index in s.turns),
         **{f"end_{reason}": ends[reason] for reason in get_args(EndReason)},

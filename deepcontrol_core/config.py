@@ -55,6 +55,8 @@ def load_settings(path: Path | None = None, overrides: Sequence[str] = ()) -> Se
     for key, value in values.items():
         if key not in TYPES:
             raise UserError(f"{origins[key]}: {_unknown(key)}")
+        if isinstance(value, bool) and TYPES[key] is not bool:  # pydantic would read `yes` as 1
+            raise UserError(f"{origins[key]}: {key} is {value}, but it is not a switch.")
         *sections, name = key.split(".")
         place = nested
         for section in sections:

@@ -63,6 +63,7 @@ class Turn:
     reply: str = ""
     shown: list[Shown] = field(default_factory=list)
     truncated: bool = False  # the observation was cut to its budget
+    retrieval_seconds: float | None = None
     guidance: Guidance | None = None  # sent in the reply
     complied: bool | None = None  # with the previous turn's guidance, if there was any
     reward: float = 0.0  # paid on its last token

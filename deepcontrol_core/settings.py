@@ -87,6 +87,9 @@ class RolloutSettings(Section):
     engine: Literal["auto", "vllm", "transformers"] = setting("auto", "`auto` is vLLM on a GPU only.")
     workers: int | None = setting(None, "Rollout actors; by default one, or a quarter of the GPUs.", ge=1)
     concurrency: int = setting(256, "Episodes that a worker runs at once.", ge=1)
+    deterministic: bool = setting(
+        False, "Run one sequence at a time, so that a run repeats exactly. Slow; transformers engine only."
+    )
     temperature: float = setting(1.0, "Sampling temperature in training.", gt=0)
     gpu_memory: float | None = setting(
         None, "vLLM's share of its GPU; by default 0.85, or 0.3 beside the learner.", gt=0, lt=1
@@ -173,9 +176,21 @@ class TrainSettings(Section):
     samples: int = setting(1, "Episodes for each question.", ge=1)
     max_staleness: int = setting(0, "1 samples the next step's episodes while the learner works.", ge=0, le=1)
     checkpoint_every: int = setting(20, "Steps between checkpoints. The last step always has one.", ge=1)
-    keep: int = setting(2, "Recent checkpoints to keep.", ge=1)
+    keep: int = setting(2, "Recent checkpoints to keep, beside the best.", ge=1)
+    storage: str | None = setting(
+        None,
+        "A folder or `s3://` address for the checkpoints and a copy of the model; by default, the run's.",
+    )
+    stop_on_collapse: bool = setting(False, "End the job when the reward collapses, instead of warning.")
+    patience: float = setting(600, "Seconds to wait for a retriever that fails most episodes.", ge=0)
     validate_every: int = setting(20, "Steps between validations. The last step always has one.", ge=1)
     deadline: float = setting(3600, "Seconds that any one call to an actor may take.", gt=0)
+
+
+@dataclass(frozen=True)
+class LogSettings(Section):
+    tensorboard: bool = setting(False, "Also write metrics to `tensorboard/` in the run's folder.")
+    wandb: str | None = setting(None, "Also send metrics to this Weights & Biases project.")
 
 
 @dataclass(frozen=True)
@@ -201,3 +216,4 @@ class Settings(Section):
     learner: LearnerSettings = LearnerSettings()
     warm_start: WarmStartSettings = WarmStartSettings()
     train: TrainSettings = TrainSettings()
+    log: LogSettings = LogSettings()

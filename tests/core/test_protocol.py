@@ -1,0 +1,83 @@
+import random
+
+import pytest
+
+from deepcontrol_core.protocol import Action, complies, fill, parse_action, write_action
+from deepcontrol_core.records import Guidance
+from deepcontrol_core.settings import ProtocolSettings
+
+TREE = ProtocolSettings()
+
+
+@pytest.mark.parametrize(
+    ("text", "action"),
+    [
+        ("<search> red fox </search>", Action("search", "red fox")),
+        ("<think>Not <answer>1</answer> yet.</think>\n<search>x</search>", Action("search", "x")),
+        ('<expand>{"doc_ids": [2, 4, 2]}</expand>', Action("expand", ids=(2, 4))),
+        ("So: <answer>42</answer><information>made up", Action("answer", "42")),
+    ],
+)
+def test_actions(text, action):
+    assert parse_action(text, TREE) == action
+    assert parse_action(write_action(action, TREE), TREE) == action
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "Paris",
+        "<search>open",
+        "</search>",
+        "<answer> </answer>",
+        "<search>a</answer>",
+        "<search>a<answer>b</answer>",
+        "<think><answer>guess</answer>",
+        "<expand>2</expand>",
+        '<expand>{"doc_ids": []}</expand>',
+        '<expand>{"doc_ids": [true]}</expand>',
+        '<expand>{"doc_ids": [1, 2, 3, 4]}</expand>',
+        "<expand>" + "[" * 5000 + "</expand>",
+    ],
+    ids=lambda text: text[:40],
+)
+def test_malformed_turns(text):
+    assert parse_action(text, TREE).kind == "malformed"
+
+
+def test_the_flat_protocol_has_no_expand():
+    assert (
+        parse_action('<expand>{"doc_ids": [1]}</expand>', ProtocolSettings(kind="flat")).kind == "malformed"
+    )
+
+
+def test_whatever_is_thought_changes_no_action():
+    pieces = [
+        "<think>",
+        "<search>",
+        "</search>",
+        "<answer>",
+        "</answer>",
+        "<expand>",
+        "</expand>",
+        "x",
+        "{",
+        "\n",
+    ]
+    rng = random.Random(0)
+    for _ in range(500):
+        noise = "".join(rng.choices(pieces, k=rng.randrange(8)))
+        assert parse_action(f"<think>{noise}</think><search>q</search>{noise}", TREE) == Action("search", "q")
+
+
+def test_compliance():
+    search, answer, expand = Action("search", "q"), Action("answer", "a"), Action("expand", ids=(1, 2))
+    actions = search, answer, expand, Action("malformed")
+    assert [complies(a, Guidance("stop")) for a in actions] == [False, True, False, False]
+    assert [complies(a, Guidance("continue")) for a in actions] == [True, False, False, False]
+    assert [complies(a, Guidance("expand", (2, 5))) for a in actions] == [False, False, True, False]
+    assert not complies(expand, Guidance("expand", (5,)))
+
+
+def test_braces_in_values_stay_text():
+    assert fill('{"a": 1} {title} {text}', title="{text}", text="t") == '{"a": 1} {text} t'

@@ -1,0 +1,65 @@
+from dataclasses import replace
+
+import pytest
+
+from deepcontrol_core.errors import TrainingError, UserError
+from deepcontrol_core.records import Question, SearchStep
+from deepcontrol_core.settings import RewardSettings
+from learner.reward import assign_rewards
+from tests.support import make_trajectory
+
+GOLD = Question("0", "?", ("Oslo", "the old town hall"))
+
+
+def episode(*turns, answer=None, settings=RewardSettings(), ignored=(), steps=()):  # noqa: B008
+    trajectory = make_trajectory([(action, 2, 0.0, *rest) for action, *rest in turns], question=GOLD)
+    for index, turn in enumerate(trajectory.turns):
+        turn.argument = answer if index == len(turns) - 1 else "Bergen"
+        turn.complied = False if index in ignored else None
+    trajectory.steps = list(steps)
+    assign_rewards(trajectory, settings)
+    return trajectory
+
+
+def test_reward_by_hand():
+    assert episode(["answer"], answer="OSLO!").reward == 1
+    assert episode(["answer"], answer="town hall").reward == pytest.approx(0.8)
+    assert episode(["answer"], answer="Bergen").reward == 0.1
+    assert episode(["search"]).reward == 0
+    assert episode(["malformed"], ["answer"], answer="Oslo").reward == pytest.approx(0.8)
+    assert episode(["malformed"], ["answer"], answer="Oslo", ignored=[1]).reward == pytest.approx(0.6)
+    assert episode(*[["malformed"]] * 5).reward == pytest.approx(-0.4)
+    assert episode(["answer"], answer="town hall", settings=RewardSettings(score="em", floor=0)).reward == 0
+
+
+def test_an_overruled_answer_earns_what_it_would_have():
+    turns = ["malformed"], ["answer", "continue"], ["malformed"], ["answer"]
+    trajectory = episode(*turns, answer="Oslo")
+    assert [turn.reward for turn in trajectory.turns] == pytest.approx([0, 0.1 - 0.2, 0, 1 - 0.4])
+
+
+def test_dense_reward_pays_useful_steps_and_never_irrelevant_ones():
+    dense = RewardSettings(utility_weight=0.5)
+
+    def rewards(*scores):
+        steps = [SearchStep("", [i], [], [], n, 0, e, (n + e) / 2) for i, (n, e) in enumerate(scores)]
+        trajectory = episode(
+            *[["search"]] * len(steps), ["answer"], answer="Oslo", settings=dense, steps=steps
+        )
+        return [turn.reward for turn in trajectory.turns]
+
+    assert rewards((0.6, 1.0)) == pytest.approx([0.4, 1])
+    assert sum(rewards((1, 0), (0.6, 1.0), (1, 0), (1, 0))) == pytest.approx(1.4)
+
+
+def count_turns(trajectory):
+    return len(trajectory.turns)
+
+
+def test_a_users_own_function():
+    own = RewardSettings(function=f"{__name__}:count_turns")
+    assert episode(["search"], ["answer"], answer="x", settings=own).reward == 2
+    with pytest.raises(UserError, match="cannot load nowhere:f"):
+        episode(["search"], settings=replace(own, function="nowhere:f"))
+    with pytest.raises(TrainingError, match="not a finite number"):
+        episode(["search"], settings=replace(own, function="builtins:repr"))
