@@ -12,8 +12,8 @@ from retrieval_service.prebuilt import CHECKED
 
 VOCABULARY, WORDS, PER_ARTICLE, CHUNK = 1_000_000, 100, 6, 10_000
 COMMON = (
-    "who what when where which was is the of in first film city river king song war album team born died wrote "
-    "built won played named country capital largest company school year president island actor language church"
+    "who what when where which was is the of in first film city river king song war album team born died "
+    "built won played named country capital largest company school year president island actor language"
 )
 
 

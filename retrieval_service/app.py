@@ -14,17 +14,19 @@ from ray import serve
 
 from deepcontrol_core.errors import RetrievalError, UserError
 from retrieval_service.calls import Method
-from retrieval_service.hardware import Hardware
+from retrieval_service.hardware import Hardware, share_cores
 from retrieval_service.local import LocalRetriever
 from retrieval_service.manifest import Manifest, read_manifest
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
+CORES = 4  # for each replica, where there are as many
 NODE_ID = "ray.io/node-id"
 
 
 class Replica:
     def __init__(self, index: Path, manifest: Manifest, hardware: Hardware, threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)  # torch and FAISS are imported after this
+        share_cores()
         self.retriever = LocalRetriever(index, manifest, hardware)
 
     async def call(self, method: Method, items: Sequence) -> list:
@@ -88,8 +90,8 @@ def deploy(
 ) -> str:
     """Deploy on the connected cluster, wait until it is ready, and return the address for `connect`.
 
-    That is a URL (port 0 picks a free port), or without a port the name. An application of that name is
-    replaced. `gpus` and `threads` are for each replica; `memory_gb` overrides the measured memory.
+    That is a URL (port 0 picks a free port), or without a port the name. The name must be free.
+    `gpus` and `threads` are for each replica; `memory_gb` overrides the measured memory.
     """
     index, manifest = index.resolve(), read_manifest(index)
     nodes = _nodes_with(index / manifest.data)
@@ -102,9 +104,9 @@ def deploy(
                 f"not for {replicas}. Ask for fewer."
             )
     # A job's own service shares its machines with the trainer, and GPUs are never taken unasked.
-    threads = threads or min(max(max(cores) // (2 if port is None else 1), 1), 8)
+    threads = threads or min(max(max(cores) // (2 if port is None else 1), 1), CORES)
     if max_replicas is None:
-        max_replicas = replicas if gpus else max(replicas, sum(cores) // (2 * threads))
+        max_replicas = replicas if gpus else max(replicas, min(sum(cores) // max(threads, CORES), 16))
     if not 1 <= replicas <= max_replicas:
         raise UserError(f"Replicas must be at least 1 and at most their maximum, {max_replicas}.")
 
@@ -115,6 +117,11 @@ def deploy(
         # Serve's controller warns of its own use of a deprecated call.
         controller_options={"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}},
     )
+    if name in serve.status().applications:  # other jobs may be using it
+        raise UserError(
+            f"The cluster already runs {name!r}. Choose another name, or first stop it with "
+            f"`deepcontrol serve-retrieval --name {name} --stop`."
+        )
     common = {"logging_config": QUIET, "max_constructor_retry_count": 3, "graceful_shutdown_wait_loop_s": 0.2}
     holders = ",".join(node["NodeID"] for node in nodes)
     application = serve.deployment(
@@ -134,7 +141,6 @@ def deploy(
         from retrieval_service.http_api import token_for
 
         token_digest = token_for(host)
-        remove(name)  # it may hold the port
         with _listen(host, port) as trial:
             port = trial.getsockname()[1]
         here = {NODE_ID: ray.get_runtime_context().get_node_id()}
@@ -157,10 +163,11 @@ def deploy(
     return address
 
 
-def remove(name: str) -> None:
-    """Stop an application, if there is one of that name."""
-    if name in serve.status().applications:
+def remove(name: str) -> bool:
+    """Stop an application, and say whether there was one of that name."""
+    if found := name in serve.status().applications:
         serve.delete(name)
+    return found
 
 
 def _nodes_with(data: Path) -> list[dict[str, Any]]:

@@ -28,9 +28,9 @@ def build_dense(
     progress: Progress,
 ) -> None:
     """Also fills in what `manifest` says about the vectors."""
-    options = manifest.options
     # The GPUs of a cluster are Ray's to hand out.
-    encoder = load_encoder(options, "cpu" if distribute else None)
+    encoder = load_encoder(manifest.options, "cpu" if distribute else None)
+    options = manifest.options = manifest.options.model_copy(update=encoder.settings)
     manifest.dimensions = encoder.dimensions
     if options.vector_index != "flat":
         check_memory(manifest, Hardware())

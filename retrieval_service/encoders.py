@@ -14,6 +14,7 @@ BACKGROUND_SAMPLE = 64  # passages, where they must be encoded for the purpose
 
 class Encoder(Protocol):
     dimensions: int
+    settings: dict[str, str]  # the prefixes and pooling in use, under their names in `IndexOptions`
 
     def encode(self, texts: Sequence[str], *, query: bool = False) -> np.ndarray:
         """float32 [texts, dimensions]"""
@@ -26,6 +27,7 @@ class HashedWords:
 
     def __init__(self, language: str) -> None:
         self.analyzer = Analyzer(language)
+        self.settings: dict[str, str] = {}
 
     def encode(self, texts: Sequence[str], *, query: bool = False) -> np.ndarray:
         vectors = np.zeros((len(texts), self.dimensions), np.float32)

@@ -24,6 +24,11 @@ class Hardware:
     memory_gb: float | None = None  # in place of the machine's
 
 
+def share_cores() -> None:
+    """Call it before torch or FAISS is imported. Threads that spin as they wait crawl on a busy machine."""
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+
 def threads() -> int:
     return int(os.environ.get("OMP_NUM_THREADS") or min(os.cpu_count() or 1, 8))
 

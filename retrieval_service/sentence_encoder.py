@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import cached_file, logging
 
@@ -20,7 +21,6 @@ MAX_TOKENS = 512
 KNOWN_PREFIXES = {
     r"e5-(small|base|large)(?!.*instruct)": ("query: ", "passage: "),
     r"bge-(small|base|large)-en": ("Represent this sentence for searching relevant passages: ", ""),
-    r"nomic-embed-text": ("search_query: ", "search_document: "),
 }
 POOLING_FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
 
@@ -32,43 +32,59 @@ class SentenceEncoder:
         on_cpu = self.device == "cpu"
         logging.disable_progress_bar()
         try:
-            self.tokenizer = AutoTokenizer.from_pretrained(self.name)
-            model = AutoModel.from_pretrained(self.name, dtype=torch.float32 if on_cpu else torch.float16)
+            self.tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            # An index names its encoder, and opening an index must neither unpickle nor run its code.
+            model = AutoModel.from_pretrained(
+                self.name,
+                dtype=torch.float32 if on_cpu else torch.float16,
+                use_safetensors=True,
+                trust_remote_code=False,
+            )
         except (OSError, ValueError) as error:
             raise UserError(
                 f"Cannot load the encoder {self.name!r}: {str(error).splitlines()[0]} "
-                "Name a Hugging Face model or a model's folder."
+                "Name a Hugging Face model or folder with safetensors weights."
             ) from error
-        self.model = model.to(self.device).eval()
+        self.model = (model.encoder if model.config.is_encoder_decoder else model).to(self.device).eval()
         self.dimensions: int = model.config.hidden_size
         self.batch_tokens = 1024 if on_cpu else 65_536  # on a CPU, what stays in its cache
         self.length_step = 4 if on_cpu else 32
         stated = self._file("sentence_bert_config.json").get("max_seq_length") or MAX_TOKENS
         positions = getattr(model.config, "max_position_embeddings", MAX_TOKENS)
         self.max_tokens = min(stated, positions, self.tokenizer.model_max_length, MAX_TOKENS)
-        self.pooling = self._pooling(options.pooling)
+        self.head = torch.nn.Sequential()
+        pooling = self._read_modules()
+        self.head.to(self.device)
+        if not options.pooling and pooling not in POOLING_FLAGS.values():
+            raise UserError(f"{self.name} pools by {pooling}, which is not supported. Choose another.")
         query, passage = self._prefixes()
-        self.query_prefix = query if options.query_prefix is None else options.query_prefix
-        self.passage_prefix = passage if options.passage_prefix is None else options.passage_prefix
+        own = {"pooling": pooling, "query_prefix": query, "passage_prefix": passage}
+        self.settings = own | options.model_dump(include=set(own), exclude_none=True)
 
     def _file(self, name: str) -> Any:
         path = cached_file(self.name, name, _raise_exceptions_for_missing_entries=False)
         return json.loads(Path(path).read_bytes()) if path else {}
 
-    def _pooling(self, chosen: str | None) -> str:
-        modes = ["mean"]
+    def _read_modules(self) -> str:
+        """Puts the layers that follow the pooling into `head`, and returns the pooling's name."""
+        pooling = "mean"
         for module in self._file("modules.json"):
-            kind = module["type"].rpartition(".")[2]
+            kind, folder = module["type"].rpartition(".")[2], module["path"]
             if kind == "Pooling":
-                config = self._file(f"{module['path']}/config.json")
+                config = self._file(f"{folder}/config.json")
                 flags = [key.removeprefix("pooling_mode_") for key, on in config.items() if on is True]
                 modes = [POOLING_FLAGS.get(flag, flag) for flag in flags if flag != "include_prompt"]
-                modes = modes or [config.get("pooling_mode", "mean")]
+                pooling = " and ".join(modes) or config.get("pooling_mode", "mean")
+            elif kind == "Dense":
+                config = self._file(f"{folder}/config.json")
+                weights = load_file(cached_file(self.name, f"{folder}/model.safetensors"))
+                self.dimensions = config["out_features"]
+                linear = torch.nn.Linear(config["in_features"], self.dimensions, config["bias"])
+                linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
+                self.head.extend([linear, getattr(torch.nn, config["activation_function"].split(".")[-1])()])
             elif kind not in ("Transformer", "Normalize"):
                 raise UserError(f"{self.name} has a {kind} module, which is not supported. Choose another.")
-        if not chosen and (len(modes) > 1 or modes[0] not in POOLING_FLAGS.values()):
-            raise UserError(f"{self.name} pools by {modes}, which is not supported. Choose another encoder.")
-        return chosen or modes[0]
+        return pooling
 
     def _prefixes(self) -> tuple[str, str]:
         prompts = self._file("config_sentence_transformers.json").get("prompts") or {}
@@ -81,7 +97,7 @@ class SentenceEncoder:
         vectors = np.empty((len(texts), self.dimensions), np.float32)
         if not texts:
             return vectors
-        prefix = self.query_prefix if query else self.passage_prefix
+        prefix = self.settings["query_prefix" if query else "passage_prefix"]
         tokens = self.tokenizer(
             [prefix + text for text in texts], truncation=True, max_length=self.max_tokens
         )
@@ -102,8 +118,8 @@ class SentenceEncoder:
         lengths = torch.tensor([len(row) for row in ids], device=self.device)
         mask = torch.arange(width, device=self.device) < lengths[:, None]
         hidden = self.model(input_ids=padded, attention_mask=mask.long()).last_hidden_state.float()
-        if self.pooling == "mean":
-            pooled = hidden.masked_fill(~mask[..., None], 0).sum(dim=1)
+        if (pooling := self.settings["pooling"]) == "mean":
+            pooled = hidden.masked_fill(~mask[..., None], 0).sum(dim=1) / lengths[:, None]
         else:
-            pooled = hidden[torch.arange(len(ids)), 0 if self.pooling == "cls" else lengths - 1]
-        return torch.nn.functional.normalize(pooled, dim=-1).cpu().numpy()
+            pooled = hidden[torch.arange(len(ids)), 0 if pooling == "cls" else lengths - 1]
+        return torch.nn.functional.normalize(self.head(pooled), dim=-1).cpu().numpy()

@@ -56,7 +56,9 @@ def index(
 ) -> None:
     """Turn files or folders into trees and an index. After an interruption, run it again."""
     from retrieval_service.build import build_index
+    from retrieval_service.hardware import share_cores
 
+    share_cores()
     if faiss_index and not encoder:
         raise UserError(
             "Name the model that made the FAISS index: --encoder intfloat/e5-base-v2 for wiki-18."
@@ -90,6 +92,8 @@ def index(
             **{name: value for name, value in options.items() if value is not None},
         )
     say(f"Indexed {manifest.passages:,} passages of {manifest.documents:,} documents in {out}.")
+    if (used := manifest.options).dense and used.pooling:
+        say(f"Encoder: {used.pooling} pooling, prefixes {used.query_prefix!r} and {used.passage_prefix!r}.")
     if manifest.recall is not None:
         say(f"It finds {manifest.recall:.1%} of an exact search's top 10. A larger --effort finds more.")
     if as_json:
@@ -123,7 +127,7 @@ def search(
 
 @app.command("serve-retrieval")
 def serve_retrieval(
-    index: Annotated[Path, Argument(metavar="DIR", help="An index.")],
+    index: Annotated[Path | None, Argument(metavar="DIR", help="An index.")] = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8000,
     host: Annotated[str, Option(help="Any but loopback needs DEEPCONTROL_RETRIEVAL_TOKEN.")] = "127.0.0.1",
     name: Annotated[str, Option(help="Jobs on the same cluster can use it as the address.")] = "retrieval",
@@ -140,16 +144,16 @@ def serve_retrieval(
     from retrieval_service.http_api import token_for
     from retrieval_service.manifest import read_manifest
 
-    if stop and cluster.is_private():
-        raise UserError("--stop needs RAY_ADDRESS. Without it, the service ends with its command.")
-    if not stop:  # what can be refused before Ray's slow start
-        read_manifest(index)
-        token_for(host)
+    if stop:
+        return _stop(name)
+    # What can be refused before Ray's slow start.
+    if index is None:
+        raise UserError("Name the folder of the index to serve.")
+    read_manifest(index)
+    token_for(host)
     with cluster.connect():
-        from retrieval_service.app import deploy, remove
+        from retrieval_service.app import deploy
 
-        if stop:
-            return remove(name)
         url = deploy(
             index,
             name=name,
@@ -163,7 +167,17 @@ def serve_retrieval(
             memory_gb=memory_gb,
         )
         print(json.dumps({"url": url, "name": name}) if as_json else url, flush=True)
-        ending = "Ctrl-C stops it" if cluster.is_private() else "It runs until this command with --stop"
+        ending = "Ctrl-C stops it" if cluster.is_private() else "`serve-retrieval --stop` removes it"
         say(f"Ready. The API is described at {url}/docs. {ending}.")
         while cluster.is_private():
             signal.pause()
+
+
+def _stop(name: str) -> None:
+    if cluster.is_private():
+        raise UserError("--stop needs RAY_ADDRESS. Without it, the service ends with its command.")
+    with cluster.connect():
+        from retrieval_service.app import remove
+
+        if not remove(name):
+            raise UserError(f"The cluster runs no {name!r}. Give the service's --name.")

@@ -6,6 +6,7 @@ from asyncio import run
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import save_file
 from transformers import AutoTokenizer, BertConfig, BertModel
 
 from deepcontrol_core.errors import UserError
@@ -37,7 +38,7 @@ def test_e5_has_its_prefixes_and_finds_by_meaning(open_trees):
     assert run(index.search("who fixes my car?", 1))[0].title == "Garage"
     assert 0.1 < run(index.background_distance()) < 0.35
     encoder = index.index.dense.encoder
-    assert encoder.passage_prefix == "passage: "
+    assert index.index.options.passage_prefix == "passage: "
     expected = one_by_one(encoder, "query: ", lambda hidden: hidden.mean(0))
     np.testing.assert_allclose(encoder.encode(TEXTS, query=True), expected, atol=1e-5)
 
@@ -49,20 +50,31 @@ def test_e5_has_its_prefixes_and_finds_by_meaning(open_trees):
         ({"pooling_mode": "lasttoken"}, -1),
     ],
 )
-def test_a_models_own_pooling_and_prompts_are_used(tmp_path, config, position):
+def test_a_models_own_pooling_projection_and_prompts_are_used(tmp_path, config, position):
     AutoTokenizer.from_pretrained(DEFAULT_ENCODER).save_pretrained(tmp_path)
     shape = BertConfig(hidden_size=16, num_hidden_layers=1, num_attention_heads=2, intermediate_size=16)
     BertModel(shape).save_pretrained(tmp_path)
     (tmp_path / "pool").mkdir()
+    (tmp_path / "dense").mkdir()
+    save_file({"linear.weight": (weight := torch.randn(8, 16) / 4)}, tmp_path / "dense/model.safetensors")
     for name, content in {
-        "modules.json": [{"type": "sentence_transformers.models.Pooling", "path": "pool"}],
+        "modules.json": [
+            {"type": "sentence_transformers.models.Pooling", "path": "pool"},
+            {"type": "sentence_transformers.models.Dense", "path": "dense"},
+        ],
+        "dense/config.json": {
+            "in_features": 16,
+            "out_features": 8,
+            "bias": False,
+            "activation_function": "torch.nn.modules.activation.Tanh",
+        },
         "pool/config.json": config,
         "config_sentence_transformers.json": {"prompts": {"query": "ask: ", "document": "tell: "}},
     }.items():
         (tmp_path / name).write_text(json.dumps(content))
     encoder = load_encoder(IndexOptions(encoder=str(tmp_path), query_prefix="mine: "))
     for query, prefix in [(True, "mine: "), (False, "tell: ")]:
-        expected = one_by_one(encoder, prefix, lambda hidden: hidden[position])
+        expected = one_by_one(encoder, prefix, lambda hidden: (weight @ hidden[position]).tanh())
         np.testing.assert_allclose(encoder.encode(TEXTS, query=query), expected, atol=1e-5)
 
 

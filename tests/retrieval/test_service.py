@@ -131,6 +131,8 @@ def test_limits_and_docs(index, ray_cluster):
 def test_what_cannot_be_deployed_is_named(index, url, corpus, make_index):
     with pytest.raises(UserError, match="Cannot listen"):
         deploy(index, name="second", port=urlsplit(url).port)
+    with pytest.raises(UserError, match="already runs"):
+        deploy(index, name="public")
     with pytest.raises(UserError, match="GPUs"):
         deploy(index, name="second", gpus=99)
     with pytest.raises(UserError, match=r"^Searching 600 vectors"):
