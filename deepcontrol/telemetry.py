@@ -1,0 +1,97 @@
+"""Sends each step's metrics to Ray's Prometheus endpoint, and to TensorBoard and Weights & Biases."""
+
+import math
+import secrets
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+from deepcontrol.files import replace_text
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.settings import Settings
+
+Record = Callable[[dict[str, Any]], None]
+
+
+def require_loggers(settings: Settings) -> None:
+    for name, package in ("tensorboard", "tensorboardX"), ("wandb", "wandb"):
+        if getattr(settings.log, name) and not find_spec(package):
+            raise UserError(f"log.{name} needs a package that is not installed. Run: pip install {package}")
+
+
+@contextmanager
+def telemetry(settings: Settings, folder: Path, first_step: int) -> Iterator[Record]:
+    """Yields a function that takes a step's row. `first_step` is the first that this start will log."""
+    require_loggers(settings)
+    with ExitStack() as stack:
+        sinks = [_gauges(folder.name)]
+        if settings.log.tensorboard:
+            sinks.append(stack.enter_context(_tensorboard(folder, first_step)))
+        if settings.log.wandb:
+            sinks.append(stack.enter_context(_wandb(settings, folder)))
+
+        def record(row: dict[str, Any]) -> None:
+            for sink in sinks:
+                sink(row)
+
+        yield record
+
+
+def _gauges(run: str) -> Record:
+    """Prometheus sees the metric `reward` as `ray_deepcontrol_reward{run="..."}`."""
+    from ray.util.metrics import Gauge
+
+    gauges: dict[str, Gauge] = {}
+
+    def record(row: dict[str, Any]) -> None:
+        for name, value in row.items():
+            if name not in gauges:
+                gauges[name] = Gauge(f"deepcontrol_{name}", f"The last training step's {name}.", ("run",))
+            # NaN draws a gap; a gauge left alone would repeat an earlier step's value.
+            gauges[name].set(math.nan if value is None else float(value), {"run": run})
+
+    return record
+
+
+@contextmanager
+def _tensorboard(folder: Path, first_step: int) -> Iterator[Record]:
+    from tensorboardX import SummaryWriter
+
+    # `purge_step` hides what a crashed start logged after its last checkpoint.
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=first_step) as writer:
+
+        def record(row: dict[str, Any]) -> None:
+            for name, value in row.items():
+                if value is not None and name != "step":
+                    writer.add_scalar(name, value, row["step"])
+            writer.flush()
+
+        yield record
+
+
+@contextmanager
+def _wandb(settings: Settings, folder: Path) -> Iterator[Record]:
+    import wandb
+
+    identity = folder / "wandb-id"
+    if not identity.exists():
+        replace_text(identity, secrets.token_hex(8))
+    try:
+        run = wandb.init(
+            project=settings.log.wandb,
+            name=folder.name,
+            id=identity.read_text(),
+            resume="allow",
+            dir=folder,
+            config=asdict(settings),
+            settings=wandb.Settings(console="off", quiet=True),
+        )
+    except wandb.Error as error:
+        raise UserError(f"log.wandb: {error} Set WANDB_API_KEY, or WANDB_MODE=offline.") from None
+    with run:
+        # W&B drops rows whose own step goes back, as it does after a resume, so ours is the x axis.
+        run.define_metric("*", step_metric="step")
+        yield lambda row: run.log({name: value for name, value in row.items() if value is not None})
