@@ -1,15 +1,29 @@
 """The rollout worker as a Ray actor."""
 
+import os
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import ray
 
-from actors.engine import EngineOptions, start_engine
+from actors.engine import EngineDiedError, EngineOptions, start_engine
 from deepcontrol_core.control import Controller
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.records import Request, Trajectory
 from deepcontrol_core.settings import Settings
 
 
-@ray.remote(num_cpus=0, max_restarts=3, max_task_retries=3, max_concurrency=100_000)
+@contextmanager
+def _restart_with_the_engine() -> Iterator[None]:
+    try:
+        yield
+    except EngineDiedError:
+        traceback.print_exc()
+        os._exit(1)  # Ray starts this actor again, and sends it the calls that were lost
+
+
+@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=100_000)
 class RolloutActor:
     def __init__(
         self, settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None
@@ -27,13 +41,15 @@ class RolloutActor:
 
     async def run(self, request: Request, weights: list[ray.ObjectRef]) -> Trajectory:
         """`weights` is wrapped in a list so that Ray fetches it only if a restart has left us behind."""
-        if request.version != self.worker.version and weights:
-            await self.worker.load(await weights[0])
-        return await self.worker.run(request)
+        if request.version != self.worker.version:
+            await self.load(weights)
+        with _restart_with_the_engine():
+            return await self.worker.run(request)
 
     async def load(self, weights: list[ray.ObjectRef]) -> None:
         if weights:
-            await self.worker.load(await weights[0])
+            with _restart_with_the_engine():
+                await self.worker.load(await weights[0])
 
     async def demonstrate(self, request: Request) -> Trajectory | None:
         from actors.teacher import demonstrate

@@ -40,6 +40,10 @@ class Generation:
     logprobs: list[float]  # under the distribution that was sampled, so after the temperature
 
 
+class EngineDiedError(Exception):
+    """The engine's own process is gone, and only a new engine can help."""
+
+
 class Engine(Protocol):
     async def generate(self, context: Sequence[int], sampling: Sampling) -> Generation: ...
 

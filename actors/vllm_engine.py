@@ -4,10 +4,11 @@ import asyncio
 import os
 import uuid
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from actors.engine import EngineOptions, Generation, Sampling
+from actors.engine import EngineDiedError, EngineOptions, Generation, Sampling
 
 CPU_CACHE_GIB = 2
 
@@ -71,19 +72,30 @@ class VllmEngine:
         return [await at(0), *await asyncio.gather(*map(at, range(1, len(continuation))))]
 
     async def load(self, files: Sequence[Path]) -> None:
-        await self.llm.collective_rpc("load_policy", args=([str(file) for file in files],))
+        with self._watching():
+            await self.llm.collective_rpc("load_policy", args=([str(file) for file in files],))
         if await self.llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM kept its prefix cache, which was computed with the old weights.")
 
     def close(self) -> None:
         self.llm.shutdown()
 
+    @contextmanager
+    def _watching(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            if self.llm.errored:
+                raise EngineDiedError from error
+            raise
+
     async def _complete(self, context: Sequence[int], **parameters: Any) -> Any:
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         sampling = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **parameters)
         prompt = {"prompt_token_ids": list(context)}
-        results = [result async for result in self.llm.generate(prompt, sampling, uuid.uuid4().hex)]
+        with self._watching():
+            results = [result async for result in self.llm.generate(prompt, sampling, uuid.uuid4().hex)]
         return results[-1].outputs[0]
 
 

@@ -36,7 +36,7 @@ learner:
   value_clip: 0.5
   kl: 0.05
   entropy: 0.01
-  pack_tokens: 8192
+  pack_tokens: 6144
   recompute: false
 warm_start: {episodes: 0}
 train: {steps: 390, questions: 512, samples: 1}  # five epochs

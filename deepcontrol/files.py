@@ -16,7 +16,7 @@ def replacing_folder(folder: Path) -> Iterator[Path]:
     try:
         yield draft
         for file in draft.iterdir():
-            _flush(file)
+            flush(file)
         remove_folder(folder)
         draft.rename(folder)
     finally:
@@ -34,10 +34,10 @@ def remove_folder(folder: Path) -> None:
 def replace_text(file: Path, text: str) -> None:
     draft = file.with_name(f".{file.name}.partial")
     draft.write_text(text, encoding="utf-8")
-    _flush(draft)
+    flush(draft)
     draft.replace(file)
 
 
-def _flush(file: Path) -> None:
+def flush(file: Path) -> None:
     with file.open("rb") as opened:
         os.fsync(opened.fileno())

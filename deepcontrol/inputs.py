@@ -9,12 +9,15 @@ from pathlib import Path
 
 from deepcontrol.console import progress
 from deepcontrol.files import replacing_folder
+from deepcontrol.telemetry import require_loggers
 from deepcontrol.world import write_world
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.questions import read_questions
 from deepcontrol_core.records import Question
 from deepcontrol_core.settings import RetrievalSettings, Settings
 from learner.reward import outcome_function
+
+TINY_MODEL = "tiny-model"
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,7 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
     """Reads and checks everything, and makes under `folder` whatever is generated. Needs no cluster."""
     data, retrieval = settings.data, settings.retrieval
     outcome_function(settings.reward)
+    require_loggers(settings)
     if data.world:
         if not (world := folder / "world").exists():
             with replacing_folder(world) as draft:
@@ -50,7 +54,7 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
         )
     train, validation = _read(data.train, data.limit), _read(data.validation, data.validation_limit)
     model = settings.model
-    if model == "tiny" and not Path(model := str(folder / "tiny-model")).exists():
+    if model == "tiny" and not Path(model := str(folder / TINY_MODEL)).exists():
         from deepcontrol.tiny_model import write_tiny_model
 
         texts = [f"{q.question} {q.golden_answers[0]}" for q in train[:10_000]]

@@ -1,6 +1,7 @@
 """The pool of rollout workers, as the driver sees it."""
 
 import asyncio
+import time
 from collections.abc import Callable, Sequence
 from itertools import groupby
 from typing import Any
@@ -8,10 +9,15 @@ from typing import Any
 import ray
 
 from actors.actor import RolloutActor
+from deepcontrol.console import warn
 from deepcontrol.layout import Layout
 from deepcontrol.services import Job
 from deepcontrol_core.control import Controller
+from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.records import Request, Trajectory
+
+MAX_FAILED_SHARE = 0.25  # of a step's episodes; up to here, those that the retriever failed are just dropped
+PAUSE_SECONDS = 10
 
 
 class Rollouts:
@@ -43,6 +49,21 @@ class Rollouts:
     ) -> list[Trajectory]:
         """One trajectory for each request, in order. `done` sees each as it finishes."""
         return await self._spread(requests, lambda worker, r: worker.run.remote(r, self._weights), done)
+
+    async def run_patiently(self, requests: Sequence[Request], patience: float) -> list[Trajectory]:
+        """As `run`, but while the retriever fails most episodes, pauses and runs those again."""
+        trajectories, give_up = await self.run(requests), time.monotonic() + patience
+        while True:
+            failed = [i for i, trajectory in enumerate(trajectories) if trajectory.end == "retrieval_failed"]
+            if len(failed) <= MAX_FAILED_SHARE * len(requests):
+                return trajectories
+            problem = f"The retriever failed {len(failed)} of {len(requests)} episodes"
+            if time.monotonic() >= give_up:
+                raise TrainingError(f"{problem}, and was not back within {patience:g} s (train.patience).")
+            warn(f"{problem}. Waiting for it.")
+            await asyncio.sleep(min(PAUSE_SECONDS, patience))
+            for index, trajectory in zip(failed, await self.run([requests[i] for i in failed]), strict=True):
+                trajectories[index] = trajectory
 
     async def demonstrate(self, requests: Sequence[Request]) -> list[Trajectory]:
         """Scripted episodes, for those requests where the teacher finds the evidence."""

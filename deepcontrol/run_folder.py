@@ -1,57 +1,38 @@
-"""What a run keeps on disk."""
+"""What a run keeps on disk, and whether a job may go on with it."""
 
 import json
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 from filelock import FileLock, Timeout
 
-from deepcontrol.files import remove_folder, replace_text, replacing_folder
+from deepcontrol.checkpoints import FORMAT, Checkpoints, read_versioned
+from deepcontrol.files import remove_folder, replace_text
 from deepcontrol.trajectories import as_row
-from deepcontrol_core.config import differences, load_settings, to_yaml
+from deepcontrol_core.config import differences, from_yaml, load_settings, to_yaml
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings
 
-FORMAT = 1
-# Where and how fast a run goes may change between starts; what it learns from may not.
+# Where and how fast a run goes may change between starts; what it learns from may not. These are prefixes.
 MAY_CHANGE = (
-    "device",
-    "dtype",
-    "threads",
-    "data.train",  # compared by content instead
-    "data.validation",
-    "retrieval.address",
-    "retrieval.index",
-    "rollout.engine",
-    "rollout.workers",
-    "rollout.concurrency",
-    "rollout.gpu_memory",
-    "control.replicas",
-    "control.monitor",
-    "learner.ranks",
-    "learner.pack_tokens",
-    "learner.recompute",
-    "train.steps",
-    "train.checkpoint_every",
-    "train.keep",
-    "train.validate_every",
-    "train.deadline",
+    *("device", "dtype", "threads", "log."),
+    *("data.train", "data.validation"),  # the training questions are compared by content instead
+    *("retrieval.address", "retrieval.index"),
+    *(
+        "rollout.engine",
+        "rollout.workers",
+        "rollout.concurrency",
+        "rollout.gpu_memory",
+        "rollout.deterministic",
+    ),
+    *("control.replicas", "control.monitor"),
+    *("learner.ranks", "learner.pack_tokens", "learner.recompute"),
+    *("train.steps", "train.checkpoint_every", "train.keep", "train.storage", "train.validate_every"),
+    *("train.deadline", "train.patience", "train.stop_on_collapse"),
 )
-
-
-@dataclass(frozen=True)
-class Progress:
-    """With the seed, this fixes every later step's questions and modes."""
-
-    step: int
-    horizon: int  # of the annealing schedule
-    questions: str  # a digest of the training questions
-    format: int = FORMAT
 
 
 class RunFolder:
@@ -60,7 +41,6 @@ class RunFolder:
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.trajectories = self.path / "trajectories"
-        self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.warm_start = self.path / "warm-start"
         self.inputs = self.path / "inputs"  # what the run made for itself: a world, an index, a tiny model
@@ -69,12 +49,17 @@ class RunFolder:
     def settings(self, overrides: Sequence[str] = ()) -> Settings:
         if not self.marker.is_file():
             raise UserError(f"{self.path} is not a run's folder: it has no {self.marker.name}.")
-        _require_known_format(self.marker)
+        read_versioned(self.marker.read_text(), self.marker)
         return load_settings(self.config, overrides)
 
+    def checkpoints(self, settings: Settings) -> Checkpoints:
+        return Checkpoints(settings.train.storage or str(self.path / "checkpoints"))
+
     @contextmanager
-    def claim(self, settings: Settings) -> Iterator[None]:
+    def claim(self, settings: Settings) -> Iterator[Checkpoints]:
         """Starts or resumes a run here, as its only writer."""
+        for place in (self.path, settings.train.storage):
+            require_durable(place)
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if not self.marker.exists() and any(not p.name.startswith(".") for p in self.path.iterdir()):
@@ -87,28 +72,12 @@ class RunFolder:
         except OSError as error:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
         with lock:
-            if self.config.exists():
-                self._require_same_run(settings)
+            checkpoints = self.checkpoints(settings)
+            self._require_same_run(settings, checkpoints)
             replace_text(self.marker, json.dumps({"format": FORMAT}))
+            checkpoints.claim()
             replace_text(self.config, to_yaml(settings))
-            yield
-
-    def progress(self) -> Progress | None:
-        if not (saved := self._checkpoints()):
-            return None
-        return Progress(**_require_known_format(saved[-1] / "progress.json"))
-
-    def latest_shards(self) -> Iterator[np.ndarray]:
-        return read_shards(self._checkpoints()[-1])
-
-    async def checkpoint(self, progress: Progress, shards: AsyncIterator[np.ndarray], keep: int) -> None:
-        with replacing_folder(self.checkpoints / f"step-{progress.step:06d}") as draft:
-            (draft / "progress.json").write_text(json.dumps(asdict(progress)))
-            index = 0
-            async for shard in shards:
-                (draft / f"state-{(index := index + 1):05d}.safetensors").write_bytes(shard.data)
-        for old in self._checkpoints()[:-keep]:
-            remove_folder(old)
+            yield checkpoints
 
     def log(self, metrics: dict[str, Any], trajectories: Sequence[Trajectory]) -> None:
         self.trajectories.mkdir(exist_ok=True)
@@ -121,36 +90,38 @@ class RunFolder:
         text = self.metrics.read_text() if self.metrics.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]  # a crash may have cut the last line
 
-    def rewind(self, step: int) -> None:
+    def texts(self) -> dict[str, str]:
+        """What each checkpoint also holds, so that a run can resume where this folder does not exist."""
+        return {file.name: file.read_text(encoding="utf-8") for file in (self.config, self.metrics)}
+
+    def rewind(self, checkpoints: Checkpoints, step: int) -> None:
         """Forgets the steps after a checkpoint, which are about to run again."""
-        kept = [row for row in self.read_metrics() if row["step"] <= step]
-        replace_text(self.metrics, "".join(json.dumps(row) + "\n" for row in kept))
+        replace_text(self.metrics, checkpoints.text(step, self.metrics.name) if step else "")
         for file in self.trajectories.glob("step-*.jsonl"):
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
 
-    def _checkpoints(self) -> list[Path]:
-        return sorted(self.checkpoints.glob("step-*"))
-
-    def _require_same_run(self, settings: Settings) -> None:
-        changed = {
-            k: v for k, v in differences(self.settings(), settings).items() if not k.startswith(MAY_CHANGE)
-        }
-        if changed and (self._checkpoints() or self.warm_start.exists() or self.read_metrics()):
+    def _require_same_run(self, settings: Settings, checkpoints: Checkpoints) -> None:
+        saved = checkpoints.saved()
+        earlier = [from_yaml(checkpoints.text(saved[-1].step, self.config.name))] if saved else []
+        if self.config.exists():
+            earlier.append(self.settings())
+            if not saved and (before := self.checkpoints(earlier[-1])).saved():
+                raise UserError(
+                    f"This run's checkpoints are in {before.address}. Copy them to train.storage."
+                )
+        changes = (change for other in earlier for change in differences(other, settings).items())
+        changed = {key: values for key, values in changes if not key.startswith(MAY_CHANGE)}
+        if changed and (saved or self.warm_start.exists() or self.read_metrics()):
             named = "; ".join(f"{key} was {old!r}, is now {new!r}" for key, (old, new) in changed.items())
             raise UserError(f"{self.path} holds a run with other settings: {named}. Choose another --out.")
         if changed:
             remove_folder(self.inputs)  # the first start failed before it had learnt anything
 
 
-def read_shards(folder: Path) -> Iterator[np.ndarray]:
-    return (np.fromfile(file, np.uint8) for file in sorted(folder.glob("*.safetensors")))
-
-
-def _require_known_format(file: Path) -> dict[str, Any]:
-    content = json.loads(file.read_text())
-    if content["format"] > FORMAT:
+def require_durable(place: Path | str | None) -> None:
+    if place and "://" not in str(place) and "working_dir_files" in Path(place).resolve().parts:
         raise UserError(
-            f"{file} has format {content['format']}, from a newer DeepControl. Upgrade to read it."
+            f"{place} is inside the job's uploaded working directory, which Ray deletes. "
+            f"Give a lasting place, such as {Path.home() / 'runs' / Path(place).name}."
         )
-    return content

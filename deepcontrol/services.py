@@ -54,7 +54,7 @@ async def start_job(retrieval: RetrievalSettings, deadline: float) -> AsyncItera
     finally:
         for actor in job.actors:
             ray.kill(actor)
-        await job.retriever.close()  # type: ignore[attr-defined]
+        await job.retriever.close()
         if retrieval.index:
             from retrieval_service.app import remove
 

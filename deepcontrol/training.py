@@ -1,18 +1,24 @@
 """A whole run, from settings to an exported model."""
 
 import asyncio
+import signal
+import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deepcontrol import cluster
-from deepcontrol.inputs import prepare_inputs
+from deepcontrol.console import say
+from deepcontrol.inputs import Inputs, prepare_inputs
+from deepcontrol.journal import Journal
 from deepcontrol.run_folder import RunFolder
 from deepcontrol_core.settings import Settings
 
 if TYPE_CHECKING:
     from deepcontrol.trainer import Trainer
+
+Script = Callable[["Trainer"], Awaitable[None]]
 
 
 async def warm_start_and_fit(trainer: "Trainer") -> None:
@@ -20,23 +26,32 @@ async def warm_start_and_fit(trainer: "Trainer") -> None:
     await trainer.fit()
 
 
-def train(
-    settings: Settings, out: Path, script: Callable[["Trainer"], Awaitable[None]] = warm_start_and_fit
-) -> RunFolder:
+def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) -> RunFolder:
     """Trains into `out`, or resumes the run that is there."""
     cluster.prepare_environment()
     folder = RunFolder(out)
     if index := settings.retrieval.index:  # later commands read the saved settings from anywhere
         settings = replace(settings, retrieval=replace(settings.retrieval, index=str(Path(index).resolve())))
-
-    async def run() -> None:
-        from deepcontrol.trainer import start_trainer
-
-        async with start_trainer(inputs, folder) as trainer:
-            await script(trainer)
-
-    with folder.claim(settings):
+    with folder.claim(settings) as checkpoints:
         inputs = prepare_inputs(settings, folder.inputs)
+        journal = Journal(inputs, folder, checkpoints)
         with cluster.connect():
-            asyncio.run(run())
+            try:
+                asyncio.run(_run(inputs, journal, script))
+            except (KeyboardInterrupt, asyncio.CancelledError):
+                step = journal.saved[-1].step if journal.saved else 0
+                say(f"Stopped. The same command resumes after step {step}.")
+                raise KeyboardInterrupt from None
     return folder
+
+
+async def _run(inputs: Inputs, journal: Journal, script: Script) -> None:
+    from deepcontrol.telemetry import telemetry
+    from deepcontrol.trainer import start_trainer
+
+    if (task := asyncio.current_task()) and threading.current_thread() is threading.main_thread():
+        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # as Ctrl-C does
+    with telemetry(inputs.settings, journal.folder.path, journal.progress.step + 1) as record:
+        journal.listeners.append(record)
+        async with start_trainer(inputs, journal) as trainer:
+            await script(trainer)

@@ -80,6 +80,11 @@ def to_yaml(settings: Settings) -> str:
     return yaml.safe_dump(ADAPTER.dump_python(settings, mode="json"), sort_keys=False, allow_unicode=True)
 
 
+def from_yaml(text: str) -> Settings:
+    """The inverse of `to_yaml`."""
+    return ADAPTER.validate_python(yaml.safe_load(text))
+
+
 def reference() -> str:
     """Every setting, as the Markdown of docs/settings.md."""
     lines = [
@@ -169,6 +174,8 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "data.world brings its own questions and corpus. Set data.world=0 to use your files."
     if 0 < data.world < 10:
         yield "data.world must be at least 10, so that some people can be held out."
+    if "@" in (storage := settings.train.storage or "") and "://" in storage:
+        yield "train.storage is saved with the run, so it must hold no keys. Set them in the environment."
     kind, prompt = settings.protocol.kind, settings.protocol.templates.prompt
     if prompt and kind == "rag" and "{information}" not in prompt:
         yield "protocol.templates.prompt must contain {information}, where the passages go."

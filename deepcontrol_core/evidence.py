@@ -58,3 +58,6 @@ class Retriever(Protocol):
 
     async def background_distance(self) -> float:
         """1 minus the mean cosine of random pairs of passages."""
+
+    async def close(self) -> None:
+        """Ends its connections."""

@@ -1,5 +1,6 @@
 """The learner: the policy, its critic and its reference, and everything that changes or copies them."""
 
+import re
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -11,7 +12,7 @@ from deepcontrol_core.settings import Settings
 from learner.networks import Critic, Policy, load_language_model
 from learner.packing import Pack
 from learner.ppo import MiniBatch, PolicyStep
-from learner.ranks import Ranks, shaped_like, whole
+from learner.ranks import Ranks, assign, whole
 from learner.samples import Sample
 from learner.shards import from_shard, to_shards
 from learner.trainable import Trainable
@@ -67,15 +68,13 @@ class Learner:
         group["lr"] = self.settings.learner.lr
         return float(self.ranks.total(total)[0] / batch.tokens)
 
-    @torch.no_grad()
     def adopt(self, shard: np.ndarray) -> None:
         """Takes part of a warm-started model as the start of the policy, the reference and the critic."""
         self.policy.optimiser.state.clear()
         for name, tensor in from_shard(shard).items():
             for prefix, module in self.copies:
                 if name.startswith(prefix):
-                    parameter = module.get_parameter(name.removeprefix(prefix))
-                    parameter.copy_(shaped_like(parameter, tensor))
+                    assign(module.get_parameter(name.removeprefix(prefix)), tensor)
 
     @torch.no_grad()
     def weights(self, version: int) -> Weights:
@@ -92,16 +91,33 @@ class Learner:
 
     def state(self) -> Iterator[np.ndarray]:
         """What a checkpoint holds, a shard at a time. Only rank 0 yields."""
-        items = self.trainables.items()
-        return self._shards((f"{role}:{key}", t) for role, trainable in items for key, t in trainable.state())
+
+        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+            for role, trainable in self.trainables.items():
+                yield from ((f"{role}:{key}", tensor) for key, tensor in trainable.state())
+            if self.reference and self.settings.warm_start.episodes:  # otherwise it is the base model
+                yield from ((f"reference:{name}", whole(p)) for name, p in self.reference.named_parameters())
+
+        return self._shards(tensors())
 
     def restore(self, shard: np.ndarray) -> None:
         for name, tensor in from_shard(shard).items():
             role, key = name.split(":")
-            self.trainables[role].restore(key, tensor)
+            if role == "reference" and self.reference:
+                assign(self.reference.get_parameter(key), tensor)
+            else:
+                self.trainables[role].restore(key, tensor)
 
     def _shards(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[np.ndarray]:
         if self.ranks.rank == 0:
             yield from to_shards(tensors)
         for _ in tensors:  # the other ranks must still take part in each gather
             pass
+
+
+def policy_tensors(shards: Iterator[np.ndarray]) -> Iterator[tuple[str, torch.Tensor]]:
+    """A checkpoint's policy, under the names that transformers gives its weights."""
+    for shard in shards:
+        for key, tensor in from_shard(shard).items():
+            if match := re.fullmatch(r"policy:model\.(.+)/weight", key):
+                yield match[1], tensor

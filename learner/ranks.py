@@ -55,3 +55,8 @@ def shaped_like(target: Tensor, value: Tensor) -> Tensor:
     if isinstance(target, DTensor):
         return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
     return value
+
+
+@torch.no_grad()
+def assign(parameter: Tensor, value: Tensor) -> None:
+    parameter.copy_(shaped_like(parameter, value))

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from deepcontrol_core.settings import LearnerSettings
-from learner.ranks import Ranks, shaped_like, whole
+from learner.ranks import Ranks, assign, shaped_like, whole
 
 
 class Trainable:
@@ -36,12 +36,11 @@ class Trainable:
             for part, tensor in {"weight": parameter, **self.optimiser.state[parameter]}.items():
                 yield f"{name}/{part}", whole(tensor)
 
-    @torch.no_grad()
     def restore(self, key: str, tensor: Tensor) -> None:
         name, part = key.split("/")
         parameter = self.network.get_parameter(name)
         if part == "weight":
-            parameter.copy_(shaped_like(parameter, tensor))
+            assign(parameter, tensor)
         elif part == "step":
             self.optimiser.state[parameter][part] = tensor.to(parameter.device, copy=True)
         else:

@@ -1,4 +1,4 @@
-"""`train`, `demo` and `settings`."""
+"""`train`, `check`, `demo`, `export` and `settings`."""
 
 import sys
 from pathlib import Path
@@ -8,6 +8,8 @@ import typer
 
 from deepcontrol.console import say
 from deepcontrol.shipped import find_config
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.settings import Settings
 
 app = typer.Typer()
 
@@ -16,25 +18,53 @@ Overrides = Annotated[list[str] | None, typer.Argument(metavar="[KEY=VALUE]...",
 Out = Annotated[Path, typer.Option(help="The run's folder.")]
 
 
+def _load(config: str, overrides: list[str] | None) -> Settings:
+    from deepcontrol_core.config import load_settings
+
+    sys.path.append(str(Path.cwd()))  # for reward.function, as `python -m deepcontrol` would find it
+    return load_settings(find_config(config), overrides or ())
+
+
 @app.command()
 def train(config: Config, out: Out, overrides: Overrides = None) -> None:
     """Train an agent. The same command again resumes."""
-    from deepcontrol_core.config import load_settings
-
-    settings = load_settings(find_config(config), overrides or ())
-    sys.path.append(str(Path.cwd()))  # for reward.function, as `python -m deepcontrol` would find it
+    settings = _load(config, overrides)
+    if out.parts and out.parts[0].endswith(":"):
+        raise UserError(
+            "--out is a local folder. To keep the checkpoints in an object store, set train.storage."
+        )
     from deepcontrol import training
 
     say(f"The trained model is in {training.train(settings, out).model}")
 
 
 @app.command()
+def check(config: Config, overrides: Overrides = None) -> None:
+    """Check the files, model, resources and retriever, without training."""
+    settings = _load(config, overrides)
+    from deepcontrol.check import check
+
+    print("\n".join(check(settings)))
+
+
+@app.command()
+def export(
+    run: Annotated[Path, typer.Argument(help="A run's folder.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the model.")],
+    step: Annotated[int | None, typer.Option(help="By default, the best checkpoint's.")] = None,
+) -> None:
+    """Write a checkpoint's policy as a Hugging Face model."""
+    from deepcontrol.export import export_checkpoint
+
+    say(f"The model of step {export_checkpoint(run, out, step)} is in {out}")
+
+
+@app.command()
 def demo(overrides: Overrides = None, out: Out = Path("runs/demo")) -> None:
     """Run the whole pipeline on a generated encyclopedia."""
     from deepcontrol.demo import run_demo
-    from deepcontrol_core.config import load_settings
 
-    for paragraph in run_demo(load_settings(find_config("demo"), overrides or ()), out):
+    for paragraph in run_demo(_load("demo", overrides), out):
         print(f"\n{paragraph}")
 
 
@@ -44,6 +74,6 @@ def settings(
     overrides: Overrides = None,
 ) -> None:
     """List every setting; or print a config in full, to check it or to copy it."""
-    from deepcontrol_core.config import load_settings, reference, to_yaml
+    from deepcontrol_core.config import reference, to_yaml
 
-    print(to_yaml(load_settings(find_config(config), overrides or ())) if config else reference(), end="")
+    print(to_yaml(_load(config, overrides)) if config else reference(), end="")

@@ -70,7 +70,7 @@ def together(run, calls):
 
 def test_logprobs_equal_stock_transformers(worker, learner, tiny_model, run):
     stock = AutoModelForCausalLM.from_pretrained(tiny_model)
-    contexts = [CONTEXT[:length] + [seed] for seed, length in enumerate([0, 5, 150, 150, 220])]
+    contexts = [[*CONTEXT[:length], seed] for seed, length in enumerate([0, 5, 150, 150, 220])]
     for _ in range(2):  # the second round continues from the prefix cache
         calls = [worker.engine.generate(c, Sampling(7 + i, 0.7, seed=i)) for i, c in enumerate(contexts)]
         for context, result in zip(contexts, together(run, calls), strict=True):

@@ -1,4 +1,4 @@
-"""The episode loop's logic, with a scripted policy, a real tokenizer, a real index and the real controller."""
+"""The episode loop's logic, with a scripted policy but a real tokenizer, index and controller."""
 
 import asyncio
 import math

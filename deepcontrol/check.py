@@ -1,0 +1,126 @@
+"""What can be known about a run before a GPU is spent on it."""
+
+import asyncio
+import random
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from urllib.parse import urlsplit
+
+from deepcontrol import cluster
+from deepcontrol.inputs import Inputs, prepare_inputs
+from deepcontrol.layout import Layout, cluster_layout
+from deepcontrol_core.errors import RetrievalError, UserError
+from deepcontrol_core.evidence import Retriever
+from deepcontrol_core.scores import contains_answer, normalize
+from deepcontrol_core.settings import Settings
+
+SAMPLE, QUICK_SAMPLE = 500, 64  # questions searched for by `check`, and at the start of `train`
+REACH_SECONDS = 30
+
+
+def check(settings: Settings) -> list[str]:
+    """The findings. Anything that would stop the run is raised instead."""
+    cluster.prepare_environment()
+    from retrieval_service.client import connect, open_local
+
+    async def on_cluster(inputs: Inputs) -> list[str]:
+        retrieval, layout = inputs.settings.retrieval, cluster_layout(inputs.settings)
+        await require_reachable(inputs.settings)
+        address = retrieval.address or "none"
+        retriever = open_local(Path(retrieval.index)) if retrieval.index else connect(address)
+        try:
+            return [describe_layout(layout), *await describe_data(inputs, retriever, SAMPLE)]
+        finally:
+            await retriever.close()
+
+    with TemporaryDirectory(prefix="deepcontrol-check-") as folder:
+        inputs = prepare_inputs(settings, Path(folder))
+        with cluster.connect():
+            return asyncio.run(on_cluster(inputs))
+
+
+async def require_reachable(settings: Settings) -> None:
+    """The model's folder and the retriever, from every machine that may run an actor."""
+    import ray
+
+    address = settings.retrieval.address
+    if address and "://" not in address and cluster.is_private():
+        from ray import serve
+
+        if address not in serve.status().applications:
+            raise UserError(
+                f"retrieval.address names the Serve application {address!r}, which needs a running cluster. "
+                "Submit the job to one, give a URL, or set retrieval.address=null and retrieval.index."
+            )
+    folder = settings.model if Path(settings.model).is_dir() else None
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    if not (address or (folder and len(ray.nodes()) > 1)):
+        return
+    from retrieval_service.client import connect
+
+    retriever = connect(address, deadline=REACH_SECONDS) if address else None
+    look = ray.remote(num_cpus=0)(_problem_here)
+    tasks = [
+        look.options(label_selector={"ray.io/node-id": n["NodeID"]}).remote(folder, retriever) for n in nodes
+    ]
+    for node, problem in zip(nodes, await asyncio.gather(*tasks), strict=True):
+        if problem:
+            is_loopback = address and urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1")
+            hint = " A loopback URL reaches one machine only: use the service's name." * (len(nodes) > 1)
+            raise UserError(f"On {node['NodeManagerAddress']}, {problem}{hint if is_loopback else ''}")
+
+
+def _problem_here(folder: str | None, retriever: Retriever | None) -> str | None:
+    async def search(retriever: Retriever) -> None:
+        try:
+            await retriever.search("ready", 1)
+        finally:
+            await retriever.close()
+
+    if folder and not Path(folder).is_dir():
+        return f"the model's folder {folder} does not exist. Copy it there, or name a model on the hub."
+    try:
+        if retriever:
+            asyncio.run(search(retriever))
+    except (RetrievalError, UserError) as error:
+        return f"retrieval.address does not answer. {error}"
+    return None
+
+
+def describe_layout(layout: Layout) -> str:
+    from learner.memory import estimate_memory
+
+    settings = layout.settings
+    memory = estimate_memory(settings, layout.ranks)
+    return (
+        f"{layout.workers} rollout worker(s) on {layout.engine.kind} and {layout.ranks} learner rank(s), "
+        f"{settings.device}, {settings.dtype}. A rank needs about {memory.total / 1e9:.1f} GB: "
+        f"{memory.state / 1e9:.1f} of weights and optimiser, {memory.activations / 1e9:.1f} of activations."
+    )
+
+
+async def describe_data(inputs: Inputs, retriever: Retriever, sample: int) -> list[str]:
+    train, validation, protocol = inputs.train, inputs.validation, inputs.settings.protocol
+    findings = [f"{len(train):,} training questions and {len(validation):,} for validation."]
+    known = {normalize(question.question) for question in train}
+    if both := [question.question for question in validation if normalize(question.question) in known]:
+        examples = ", ".join(map(repr, both[:5]))
+        findings.append(
+            f"WARNING: {len(both):,} validation questions are also trained on, such as {examples}."
+        )
+    if protocol.kind != "direct":
+        questions = random.Random(0).sample(train, min(sample, len(train)))
+        results = await asyncio.gather(*(retriever.search(q.question, protocol.top_k) for q in questions))
+        found = sum(
+            any(
+                contains_answer(f"{p.title} {p.text}", question.golden_answers)
+                for hit in hits
+                for p in hit.passages
+            )
+            for question, hits in zip(questions, results, strict=True)
+        )
+        findings.append(
+            f"{'' if found else 'WARNING: '}Searching for the question itself puts the answer in the top "
+            f"{protocol.top_k} for {found / len(questions):.0%} of {len(questions)} training questions."
+        )
+    return findings
