@@ -5,15 +5,16 @@ import logging
 import os
 import secrets
 import site
+import sys
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 import psutil
 
-# Ray reads these on import, so nothing may import it before `connect` or `prepare_environment`.
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_ENABLE_AUTO_CONNECT": "0",  # or a Serve thread that outlives our cluster starts a plain one
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TRANSFORMERS_VERBOSITY": "error",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
@@ -36,6 +37,10 @@ def prepare_environment() -> None:
         os.environ.setdefault(name, value)
     if is_private():
         os.environ.update(LOOPBACK)
+        if "ray" in sys.modules:  # it read these two on import
+            from ray._private import auto_init_hook, ray_constants
+
+            auto_init_hook.enable_auto_connect = ray_constants.ENABLE_RAY_CLUSTER = False
 
 
 @contextlib.contextmanager
@@ -83,8 +88,10 @@ def _private_cluster(dashboard: bool) -> Iterator[None]:
             # An engine's own subprocesses would outlive `ray.shutdown`.
             started = set(psutil.Process().children(recursive=True)) - others
             try:
-                ray.shutdown()
+                if "ray.serve" in sys.modules and ray.is_initialized():
+                    sys.modules["ray.serve"].shutdown()  # ends the threads of its handles
             finally:
+                ray.shutdown()
                 for process in started:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         process.kill()
