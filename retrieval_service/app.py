@@ -3,8 +3,8 @@
 import asyncio
 import logging
 import os
-import re
 import socket
+import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -27,10 +27,24 @@ class Replica:
     def __init__(self, index: Path, manifest: Manifest, hardware: Hardware, threads: int) -> None:
         os.environ["OMP_NUM_THREADS"] = str(threads)  # torch and FAISS are imported after this
         share_cores()
-        self.retriever = LocalRetriever(index, manifest, hardware)
+        self.born, self.refusal = time.monotonic(), None
+        try:
+            self.retriever = LocalRetriever(index, manifest, hardware)
+        except UserError as error:
+            self.refusal = str(error)
 
-    async def call(self, method: Method, items: Sequence) -> list:
-        return await self.retriever.call(method, items)
+    async def call(self, method: Method, items: Sequence) -> list | Exception:
+        """A user's mistake is returned: raised, Serve would print it inside pages of traceback."""
+        if self.refusal:
+            return RetrievalError(self.refusal)  # another replica may do better
+        try:
+            return await self.retriever.call(method, items)
+        except UserError as error:
+            return error
+
+    async def check_health(self) -> None:
+        if self.refusal and time.monotonic() - self.born > 30:  # by then `deploy` has heard why
+            raise RetrievalError(self.refusal)
 
 
 class Gateway:
@@ -122,7 +136,7 @@ def deploy(
             f"The cluster already runs {name!r}. Choose another name, or first stop it with "
             f"`deepcontrol serve-retrieval --name {name} --stop`."
         )
-    common = {"logging_config": QUIET, "max_constructor_retry_count": 3, "graceful_shutdown_wait_loop_s": 0.2}
+    common = {"logging_config": QUIET, "max_constructor_retry_count": 5, "graceful_shutdown_wait_loop_s": 0.2}
     holders = ",".join(node["NodeID"] for node in nodes)
     application = serve.deployment(
         Replica,
@@ -152,14 +166,14 @@ def deploy(
         address = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
     try:
         serve.run(application, name=name, route_prefix=None)
+        answer = serve.get_deployment_handle("Replica", name).call.remote("ping", []).result()
+        if isinstance(answer, Exception):
+            raise UserError(str(answer))
     except BaseException as error:
         remove(name)
-        if not isinstance(error, RuntimeError):
-            raise
-        # Serve passes on only the text of a replica's traceback.
-        if causes := re.findall(r"UserError: (.*)", str(error)):
-            raise UserError(causes[-1]) from error
-        raise RetrievalError(f"The retrieval service did not start. {error}") from error
+        if isinstance(error, RuntimeError):
+            raise RetrievalError(f"The retrieval service did not start. {error}") from error
+        raise
     return address
 
 

@@ -1,8 +1,12 @@
 """Encodes a corpus into `vectors.npy`, chunk by chunk, so that an interrupted build loses one chunk."""
 
+import io
+import json
+import logging
 import os
 from collections.abc import Callable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -58,39 +62,37 @@ def _on_cluster(folder: Path, options: IndexOptions, starts: list[int], size: in
     import ray
     import ray.data
 
-    def read(batch: dict[str, np.ndarray]) -> dict[str, np.ndarray]:
-        start = int(batch["item"][0])
-        texts = Store(folder).indexed_texts(start, start + size)
-        return {"start": np.full(len(texts), start), "text": np.array(texts, object)}
+    def read(row: dict[str, Any]) -> dict[str, Any]:
+        # One row for each chunk, so that no way of cutting blocks can tear one apart.
+        start = int(row["item"])
+        return {"start": start, "texts": json.dumps(Store(folder).indexed_texts(start, start + size))}
 
     resources = ray.available_resources()
     gpus = int(resources.get("GPU", 0))
     workers = min(gpus or max(int(resources.get("CPU", 1)), 1), len(starts))
+    logging.getLogger("ray.data").setLevel(logging.ERROR)
     ray.data.DataContext.get_current().enable_progress_bars = False
     here = {"ray.io/node-id": ray.get_runtime_context().get_node_id()}
     dataset = (
         ray.data.from_items(starts, override_num_blocks=len(starts))
         # Only this machine reads and writes the index, so the others need no shared file system.
-        .map_batches(
-            read, batch_size=1, num_cpus=0.0, label_selector=here, compute=ray.data.TaskPoolStrategy(2)
-        )
-        .map_batches(
+        .map(read, num_cpus=0.0, label_selector=here, compute=ray.data.TaskPoolStrategy(size=2))
+        .map(
             _Encode,
             fn_constructor_args=(options, "cuda" if gpus else "cpu"),
-            batch_size=None,
             compute=ray.data.ActorPoolStrategy(size=workers),
             num_gpus=1 if gpus else 0,
             num_cpus=0 if gpus else 1,
         )
     )
     for row in dataset.iter_rows():
-        yield row["start"], np.frombuffer(row["vectors"], np.float32).reshape(row["count"], -1)
+        yield row["start"], np.load(io.BytesIO(row["vectors"]))
 
 
 class _Encode:
     def __init__(self, options: IndexOptions, device: str) -> None:
         self.encoder = load_encoder(options, device)
 
-    def __call__(self, batch: dict[str, np.ndarray]) -> dict[str, list]:
-        vectors = self.encoder.encode(batch["text"].tolist())
-        return {"start": [batch["start"][0]], "count": [len(vectors)], "vectors": [vectors.tobytes()]}
+    def __call__(self, row: dict[str, Any]) -> dict[str, Any]:
+        np.save(buffer := io.BytesIO(), self.encoder.encode(json.loads(row["texts"])))
+        return {"start": row["start"], "vectors": buffer.getvalue()}

@@ -52,8 +52,8 @@ class RemoteRetriever(BatchedRetriever):
                 if len(results) == len(items):
                     return results
                 reason = f"{len(results)} answers to {len(items)} requests"
-            except UserError as error:
-                raise UserError(str(getattr(error, "cause", error))) from None  # without Ray's traceback
+            except UserError:
+                raise
             except Exception as error:
                 cause = getattr(error, "cause", None) or error
                 reason = f"{type(cause).__name__}: {str(cause)[:300]}".removesuffix(": ")
@@ -68,13 +68,14 @@ class ServeRetriever(RemoteRetriever):
             # One look-up for all who wait; it blocks, so it runs in a thread.
             self._live["handle"] = asyncio.create_task(asyncio.to_thread(self._find))
         try:
-            response = (await asyncio.shield(self._live["handle"])).call.remote(method, items)
-            return await response
-        except UserError:
-            raise
+            handle = await asyncio.shield(self._live["handle"])
         except Exception:
             self._live.pop("handle", None)
             raise
+        answer = await handle.call.remote(method, items)
+        if isinstance(answer, Exception):
+            raise answer
+        return answer
 
     def _find(self) -> Any:
         import ray
