@@ -17,9 +17,8 @@ Record = Callable[[dict[str, Any]], None]
 
 
 def require_loggers(settings: Settings) -> None:
-    for name, package in ("tensorboard", "tensorboardX"), ("wandb", "wandb"):
-        if getattr(settings.log, name) and not find_spec(package):
-            raise UserError(f"log.{name} needs a package that is not installed. Run: pip install {package}")
+    if settings.log.wandb and not find_spec("wandb"):
+        raise UserError("log.wandb needs a package that is not installed. Run: pip install wandb")
 
 
 @contextmanager

@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Makes or updates a virtual environment with DeepControl in it: scripts/setup.sh [run|test]
+# Makes or updates a virtual environment with DeepControl in it: scripts/setup.sh [run|test|cluster]
 # With an NVIDIA GPU that means vLLM and faiss-gpu; without one, the CPU builds.
 # PYTHON picks the interpreter, VENV the folder, and DEVICE=cpu or DEVICE=gpu overrides the detection.
 set -euo pipefail
@@ -15,6 +15,7 @@ uv() { "$venv/bin/uv" pip "$1" --quiet --python "$venv/bin/python" "${@:2}"; }
 
 extras=$device
 [ "$purpose" = test ] && extras=$device,dev
+[ "$purpose" = cluster ] && extras=$device,cluster
 if [ "$device" = gpu ]; then
   uv install --editable ".[$extras]"  # vLLM decides torch's version
   exit
