@@ -8,6 +8,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from actors.chat import Chat
 from actors.engine import longest_context
+from deepcontrol.agent.card import write_card
 from deepcontrol.files import replacing_folder
 from deepcontrol_core.architectures import require_supported
 from deepcontrol_core.errors import UserError
@@ -60,3 +61,4 @@ def export_model(weights: Weights, settings: Settings, folder: Path) -> None:
         GenerationConfig(eos_token_id=sorted(Chat(tokenizer, settings.protocol).stop_tokens)).save_pretrained(
             draft
         )
+        write_card(settings, draft)

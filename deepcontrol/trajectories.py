@@ -33,13 +33,15 @@ def as_text(row: dict[str, Any]) -> str:
     return "\n".join(_lines(row))
 
 
+def turn_text(text: str, reply: str) -> str:
+    return f"agent> {text}\n{indent(reply, ' ' * 7)}" if reply else f"agent> {text}"
+
+
 def _lines(row: dict[str, Any]) -> Iterator[str]:
     yield f"Question: {row['question']}"
     scored = {step["turns"][-1]: step for step in row["steps"] if step["utility"] is not None}
     for index, turn in enumerate(row["turns"]):
-        yield f"agent> {turn['text']}"
-        if turn["reply"]:
-            yield indent(turn["reply"], " " * 7)
+        yield turn_text(turn["text"], turn["reply"])
         if step := scored.get(index):
             yield (
                 "       ("

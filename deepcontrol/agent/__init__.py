@@ -1,0 +1,1 @@
+"""A trained agent: where its settings come from, and answering with it, here or as a service."""

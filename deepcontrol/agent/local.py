@@ -1,0 +1,80 @@
+"""An agent in this process. `ask` is one of these, and so is each replica of `serve`."""
+
+import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from transformers import AutoTokenizer
+from transformers.utils.logging import disable_progress_bar
+
+from actors.chat import Chat
+from actors.engine import EngineOptions, Generation, start_engine
+from actors.episode import Episode, Guide, Policy
+from actors.policy import SampledPolicy
+from deepcontrol.agent.answer import Answer
+from deepcontrol.agent.source import open_retriever
+from deepcontrol.layout import plan_layout
+from deepcontrol_core.errors import RetrievalError, UserError
+from deepcontrol_core.records import Question, Request, Turn
+from deepcontrol_core.settings import Settings
+
+Watcher = Callable[[Turn], None]
+
+
+@dataclass(frozen=True)
+class _Watched:
+    """When a policy is asked for a turn, the one before has had its reply."""
+
+    policy: Policy
+    watch: Watcher
+
+    async def write(self, episode: Episode, max_tokens: int) -> Generation:
+        if episode.turns:
+            self.watch(episode.turns[-1])
+        return await self.policy.write(episode, max_tokens)
+
+
+class Agent:
+    def __init__(self, settings: Settings, engine: EngineOptions | None = None) -> None:
+        disable_progress_bar()
+        self.retriever = open_retriever(settings.retrieval)
+        self.chat = Chat(AutoTokenizer.from_pretrained(settings.model), settings.protocol)
+        self.engine = start_engine(engine or _engine_here(settings))
+        self._runner = asyncio.Runner()  # vLLM stays bound to the loop of its first request
+
+    def ask(self, question: str, watch: Watcher = lambda turn: None) -> Answer:
+        """Answers greedily. `watch` sees each turn as it ends."""
+        return self._runner.run(self.answer(question, watch))
+
+    async def answer(
+        self, question: str, watch: Watcher = lambda turn: None, temperature: float = 0.0, seed: int = 0
+    ) -> Answer:
+        """As `ask`, for callers with an event loop. Concurrent calls are batched."""
+        if not (question := question.strip().encode(errors="replace").decode()):
+            raise UserError("The question is empty.")
+        request = Request(Question("", question, ()), seed=seed, greedy=not temperature)
+        policy = _Watched(SampledPolicy(self.engine, temperature), watch)
+        trajectory = await Episode(request, self.chat, self.retriever, policy, Guide()).run()
+        if trajectory.end == "prompt_too_long":
+            limit = self.chat.protocol.episode_tokens
+            raise UserError(f"The question does not fit in {limit} tokens (protocol.episode_tokens).")
+        if trajectory.end == "retrieval_failed":
+            raise RetrievalError("The retriever gave no answer. Check that its service is running.")
+        watch(trajectory.turns[-1])
+        return Answer.of(trajectory)
+
+    def close(self) -> None:
+        self._runner.run(self.retriever.close())
+        self._runner.close()
+        self.engine.close()
+
+
+def _engine_here(settings: Settings) -> EngineOptions:
+    import torch
+
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    # vLLM takes longer to start than a few questions take to answer.
+    kind = "transformers" if settings.rollout.engine == "auto" else settings.rollout.engine
+    settings = replace(settings, rollout=replace(settings.rollout, engine=kind, workers=1))
+    return plan_layout(settings, torch.cuda.device_count(), cores=1, training=False).engine

@@ -1,0 +1,136 @@
+"""From MODEL_OR_RUN and overrides to the settings that it runs with."""
+
+import json
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
+from pathlib import Path
+from typing import Any
+
+from deepcontrol.agent.card import PROTOCOL_FILE
+from deepcontrol.checkpoints import read_versioned
+from deepcontrol.run_folder import RunFolder
+from deepcontrol.shipped import find_config
+from deepcontrol_core import hub
+from deepcontrol_core.config import load_settings
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.settings import RetrievalSettings, Settings
+from retrieval_service import client
+from retrieval_service.batching import BatchedRetriever
+from retrieval_service.manifest import read_manifest
+
+SOURCES = ("address", "index", "corpus")
+IN_USE = ("protocol.", "retrieval.", "rollout.", "device", "dtype", "threads", "train.deadline")
+
+
+def as_run(name: str | Path) -> RunFolder | None:
+    folder = RunFolder(Path(name))
+    return folder if folder.marker.is_file() else None
+
+
+def agent_settings(
+    name: str, overrides: Sequence[str] = (), config: str | None = None, remote: bool = False
+) -> Settings:
+    """The protocol is the model's own, and the retriever its run's, unless `config` or `overrides` say.
+
+    Devices and workers are never inherited: they describe the machine that trained it.
+    A `remote` name is one that only an endpoint knows.
+    """
+    changed = {override.partition("=")[0] for override in overrides}
+    load_settings(None, [override for override in overrides if not override.startswith(IN_USE)])
+    if idle := sorted(key for key in changed if not key.startswith(IN_USE)):
+        raise UserError(
+            f"{idle[0]} only affects training. Set {', '.join(f'{key}*' for key in IN_USE)} here."
+        )
+
+    protocol: dict[str, Any] = {}
+    retrieval = RetrievalSettings()
+    if not remote and (run := as_run(name)):
+        if not run.model.is_dir():
+            raise UserError(f"{name} has no model yet. Finish it with the same `deepcontrol train` command.")
+        trained, name = run.settings(), str(run.model)
+        protocol, retrieval = asdict(trained.protocol), trained.retrieval
+        if (index := run.inputs / "index").is_dir():
+            retrieval = replace(retrieval, address=None, index=str(index), corpus=())
+    if not remote:
+        protocol = _exported_protocol(name) or protocol
+    if config:
+        given = load_settings(find_config(config))
+        protocol = asdict(given.protocol)
+        retrieval = given.retrieval if _has_source(given.retrieval) else retrieval
+    if any(f"retrieval.{source}" in changed for source in SOURCES):
+        retrieval = replace(retrieval, address=None, index=None, corpus=())
+
+    inherited = [*_overrides("protocol", protocol), *_overrides("retrieval", asdict(retrieval))]
+    if "protocol.kind" in changed and f"protocol.kind={protocol.get('kind')}" not in overrides:
+        inherited.append("protocol.templates.prompt=null")  # it offers the other protocol's actions
+    settings = replace(load_settings(None, [*inherited, *overrides]), model=name)
+    if settings.protocol.kind == "direct":
+        return replace(settings, retrieval=RetrievalSettings())
+    if not _has_source(settings.retrieval):
+        raise UserError(
+            "There is nothing to search. Add retrieval.index=DIR or retrieval.address=URL, "
+            "or protocol.kind=direct to answer without retrieval."
+        )
+    if folder := settings.retrieval.index:  # a cluster's processes have another working directory
+        settings = replace(settings, retrieval=replace(settings.retrieval, index=str(Path(folder).resolve())))
+    return settings
+
+
+def standalone_settings(name: str, overrides: Sequence[str] = (), config: str | None = None) -> Settings:
+    """Checked settings for `ask` and `serve`, which have no folder to build an index in."""
+    settings = agent_settings(name, overrides, config)
+    if settings.retrieval.corpus:
+        raise UserError("Index the corpus once, with `deepcontrol index`, and give retrieval.index=DIR.")
+    if settings.retrieval.index:
+        read_manifest(Path(settings.retrieval.index))
+    from deepcontrol.models import checked_model
+
+    return replace(settings, model=checked_model(settings.model, settings))
+
+
+def open_retriever(settings: RetrievalSettings) -> BatchedRetriever:
+    """An index is opened in this process. The `direct` protocol has no source, and never calls this one."""
+    if settings.index:
+        return client.open_local(Path(settings.index))
+    return client.connect(settings.address or "none", encoder=settings.encoder)
+
+
+def model_file(name: str, file: str) -> Path | None:
+    """A file of a model's folder or of its repository on the hub, if it has one."""
+    if Path(name).is_dir():
+        return Path(name, file) if Path(name, file).is_file() else None
+    if not hub.is_name(name):
+        raise UserError(f"There is no folder {name}. Name a run, a model's folder, or OWNER/NAME on the hub.")
+    from huggingface_hub import errors, hf_hub_download
+
+    try:
+        return Path(hf_hub_download(name, file))
+    except errors.EntryNotFoundError:
+        return None
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{name} is no folder, and the Hugging Face Hub did not give it ({str(error).splitlines()[0]}). "
+            "Check the name and HF_TOKEN."
+        ) from None
+
+
+def _exported_protocol(name: str) -> dict[str, Any] | None:
+    if (file := model_file(name, PROTOCOL_FILE)) is None:
+        return None
+    try:
+        return dict(read_versioned(file.read_text(encoding="utf-8"), file)["protocol"])
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError(f"{file} is damaged ({error!r}). Copy the model again.") from None
+
+
+def _has_source(retrieval: RetrievalSettings) -> bool:
+    return any(getattr(retrieval, source) for source in SOURCES)
+
+
+def _overrides(section: str, values: dict[str, Any]) -> Iterator[str]:
+    for name, value in values.items():
+        if isinstance(value, dict):
+            yield from _overrides(f"{section}.{name}", value)
+        else:
+            is_text = section == "protocol.templates" and value is not None
+            yield f"{section}.{name}={value if is_text else json.dumps(value, ensure_ascii=False)}"

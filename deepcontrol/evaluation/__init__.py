@@ -1,0 +1,1 @@
+"""Scoring a model on questions, and comparing and explaining the scores."""

@@ -1,0 +1,97 @@
+"""The error analysis: each episode gets the first outcome whose rule fits. docs/evaluation.md states them."""
+
+from collections.abc import Iterator, Sequence
+
+from deepcontrol.evaluation.folder import Row
+from deepcontrol_core.evidence import Retriever
+from deepcontrol_core.protocol import ACTIONS
+from deepcontrol_core.scores import contains_answer, normalize
+from deepcontrol_core.settings import ProtocolSettings
+
+OUTCOMES = {
+    "correct": "Correct",
+    "correct_searched_on": "Correct, but searched on after it had the evidence",
+    "malformed": "Malformed",
+    "searched_on": "Searched on after it had the evidence",
+    "misread": "Seen, but answered wrongly",
+    "too_few_searches": "Answered without enough searching",
+    "not_retrieved": "Evidence never retrieved",
+    "not_expanded": "Retrieved, but not expanded",
+    "undetermined": "Wrong, cause unknown",
+}
+PROMPT = -1  # the turn of passages that came with the question
+
+
+def answer_seen(row: Row) -> int | None:
+    """The first turn whose observation held a gold answer."""
+    texts = ((turn, f"{item['title']} {item['text']}") for turn, item in _shown(row))
+    return next((turn for turn, text in texts if contains_answer(text, row["golden_answers"])), None)
+
+
+async def locate_answer(row: Row, retriever: Retriever, protocol: ProtocolSettings) -> Row:
+    """Where a gold answer was. Passages that stayed closed are not in a trajectory, so they are looked up."""
+    seen = answer_seen(row)
+    retrieved = seen is not None
+    if protocol.kind == "tree" and not row["em"]:
+        for query in dict.fromkeys(step["query"] for step in row["steps"]):
+            retrieved = retrieved or any(
+                contains_answer(passage.text, row["golden_answers"])
+                for hit in await retriever.search(query, protocol.top_k)
+                for passage in hit.passages
+            )
+    return {"answer_seen": seen, "answer_retrieved": retrieved}
+
+
+def retrieved_ids(row: Row) -> set[str]:
+    listed = (corpus_id for step in row["steps"] for corpus_id in step["corpus_ids"])
+    return {*listed, *(item["corpus_id"] for _, item in _shown(row))}
+
+
+def labelled_datasets(rows: Iterator[Row] | Sequence[Row]) -> set[str]:
+    """Those whose `supporting_ids` name passages of the corpus that was searched, and not of another."""
+    return {row["data_source"] for row in rows if retrieved_ids(row) & set(row["supporting_ids"])}
+
+
+def outcome(row: Row, kind: str, labelled: set[str]) -> str:
+    wanted = set(row["supporting_ids"]) if row["data_source"] in labelled else set()
+    seen: int | None = None  # the turn by which it had all the evidence
+    retrieved: bool | None = None
+    if wanted:
+        first = {item["corpus_id"]: turn for turn, item in reversed(list(_shown(row)))}
+        seen = max(first[passage] for passage in wanted) if wanted <= first.keys() else None
+        retrieved = wanted <= retrieved_ids(row)
+    elif not {normalize(answer) for answer in row["golden_answers"]} <= {"yes", "no"}:
+        seen = row["answer_seen"] if "answer_seen" in row else answer_seen(row)
+        retrieved = row.get("answer_retrieved", None if kind == "tree" else False)
+    if not row["steps"] and not row.get("given"):
+        retrieved = False
+    searched_on = seen is not None and any(step["turns"][0] > seen for step in row["steps"])
+
+    if row["em"]:
+        return "correct_searched_on" if searched_on else "correct"
+    if row["prediction"] is None and any(turn["action"] == "malformed" for turn in row["turns"]):
+        return "malformed"
+    if seen is not None:
+        return "searched_on" if searched_on else "misread"
+    if retrieved is None or not row["turns"]:
+        return "undetermined"
+    if retrieved:
+        return "not_expanded"
+    needed = max(len(wanted), 1) if "search" in ACTIONS[kind] else 0
+    return (
+        "too_few_searches"
+        if row["prediction"] is not None and len(row["steps"]) < needed
+        else "not_retrieved"
+    )
+
+
+def question_kind(row: Row) -> str:
+    """By the passages that a question needs where its file says, else by its data set."""
+    count = len(row["supporting_ids"])
+    return f"{count} passage{'s' * (count > 1)}" if count else row["data_source"]
+
+
+def _shown(row: Row) -> Iterator[tuple[int, Row]]:
+    yield from ((PROMPT, item) for item in row.get("given", ()))
+    for index, turn in enumerate(row["turns"]):
+        yield from ((index, item) for item in turn["shown"])

@@ -1,0 +1,152 @@
+"""An evaluation, from a model and questions to a folder of results."""
+
+import asyncio
+from collections.abc import Sequence
+from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from dataclasses import replace
+from importlib.metadata import version
+from pathlib import Path
+from urllib.parse import urlsplit
+
+from deepcontrol import cluster
+from deepcontrol.agent.source import agent_settings, as_run
+from deepcontrol.batches import evaluation_requests
+from deepcontrol.console import progress, say, warn
+from deepcontrol.evaluation import runners, summary
+from deepcontrol.evaluation.datasets import read_datasets
+from deepcontrol.evaluation.folder import IN_RUN, Evaluation, read_lines
+from deepcontrol.evaluation.outcomes import labelled_datasets, locate_answer
+from deepcontrol.evaluation.runners import Runner
+from deepcontrol.evaluation.setup import describe, digest, recipe
+from deepcontrol.inputs import indexed
+from deepcontrol.metrics import answer_metrics, usable
+from deepcontrol.run_folder import RunFolder
+from deepcontrol.trajectories import as_row
+from deepcontrol_core.errors import RetrievalError, UserError
+from deepcontrol_core.records import Request, Trajectory
+from deepcontrol_core.settings import ProtocolSettings
+
+TRIES = 3
+BATCH = 8  # times the episodes that run at once; it bounds memory, and the work spent on a dead service
+RETRIEVER_FAILED = "The retriever failed."
+
+
+def evaluate(
+    model: str | Path,
+    questions: Sequence[str | Path] = (),
+    overrides: Sequence[str] = (),
+    *,
+    out: str | Path | None = None,
+    limit: int | None = None,
+    endpoint: str | None = None,
+    config: str | None = None,
+) -> Evaluation:
+    """Scores a run or a model, greedily and without control. The same call again resumes.
+
+    `questions` are files or benchmarks' names; a run's default is its validation set. With an `endpoint`,
+    `model` is the name that it serves. Episodes that keep failing are listed under `failed` in the results.
+    """
+    cluster.prepare_environment()
+    if endpoint:
+        if urlsplit(endpoint).scheme not in ("http", "https"):
+            raise UserError("--endpoint takes a base URL, such as http://127.0.0.1:8000/v1.")
+        overrides = [f"rollout.concurrency={runners.ENDPOINT_CONCURRENCY}", *overrides]
+    run = None if endpoint else as_run(model)
+    settings = agent_settings(str(model), overrides, config, remote=bool(endpoint))
+    sources = [questions] if isinstance(questions, str | Path) else questions
+    asked = read_datasets([str(source) for source in sources] or _validation_files(run), limit)
+    if not endpoint:
+        from deepcontrol.models import checked_model
+
+        settings = replace(settings, model=checked_model(settings.model, settings))
+    setup, kind = describe(settings, asked, endpoint), settings.protocol.kind
+    name = run.path.name if run else Path(settings.model).name
+    folder = f"{kind}-{digest(setup)[:8]}"
+    default = run.path / IN_RUN / folder if run else Path("runs", IN_RUN, f"{name}-{folder}")
+    evaluation = Evaluation(Path(out or default))
+
+    with evaluation.claim(setup):
+        requests, failures = evaluation_requests(asked, version=0), {}
+        finished = {row["group"] for row in read_lines(evaluation.trajectories)}
+        if pending := [request for request in requests if request.group not in finished]:
+            if finished:
+                say(f"Resuming after {len(finished):,} of {len(requests):,} questions")
+            settings = replace(settings, retrieval=indexed(settings.retrieval, evaluation.path / "index"))
+            runner = runners.at_endpoint(settings, endpoint) if endpoint else runners.on_cluster(settings)
+            with nullcontext() if endpoint else cluster.connect():
+                failures = asyncio.run(_run_all(runner, pending, settings.protocol, evaluation))
+        labelled = labelled_datasets(read_lines(evaluation.trajectories))
+        rows = enumerate(read_lines(evaluation.trajectories), 1)
+        predictions = [summary.prediction(row, kind, labelled) | {"line": line} for line, row in rows]
+        if not predictions:
+            raise RetrievalError(f"No episode could be run. {next(iter(failures.values()))}")
+        results = {
+            "name": name,
+            "training": {"recipe": recipe(run), "seed": run.settings().seed} if run else None,
+            "deepcontrol": version("deepcontrol"),
+            **summary.scores(predictions),
+            **summary.analysis(predictions),
+            "failed": [
+                {"data_source": asked[group].data_source, "id": asked[group].id, "reason": reason}
+                for group, reason in sorted(failures.items())
+            ],
+        }
+        evaluation.finish(results, sorted(predictions, key=lambda row: row["group"]))
+    if failures:
+        warn(
+            f"{len(failures):,} of {len(requests):,} episodes failed, and are in no score. "
+            f"{failures[min(failures)]} The same command runs them again."
+        )
+    return evaluation
+
+
+def _validation_files(run: RunFolder | None) -> list[str]:
+    data = run.settings().data if run else None
+    if not run or not data or not (data.world or data.validation):
+        raise UserError("There are no questions. Name files or benchmarks with --questions.")
+    say("No --questions, so this scores the run's validation set.")
+    return [str(run.inputs / "world" / "test.jsonl")] if data.world else list(data.validation)
+
+
+async def _run_all(
+    starting: AbstractAsyncContextManager[Runner],
+    requests: Sequence[Request],
+    protocol: ProtocolSettings,
+    evaluation: Evaluation,
+) -> dict[int, str]:
+    """Returns why each question that is still without an episode has none."""
+    failures = {request.group: "Not run, since the episodes before it kept failing." for request in requests}
+
+    async def keep(request: Request, result: Trajectory | str) -> None:
+        if isinstance(result, str) or not usable([result]):
+            failures[request.group] = result if isinstance(result, str) else RETRIEVER_FAILED
+            return
+        row = as_row(result) | answer_metrics([result])
+        with suppress(RetrievalError):  # the score stands; only the cause of a miss stays unknown
+            row |= await locate_answer(row, runner.retriever, protocol)
+        evaluation.append(row)
+        del failures[request.group]
+        advance(1)
+
+    async def attempt(batch: Sequence[Request]) -> list[Request]:
+        try:
+            async with asyncio.TaskGroup() as keeping:
+                await runner.run(batch, lambda request, result: keeping.create_task(keep(request, result)))
+        except ExceptionGroup as errors:
+            first: Exception = errors
+            while isinstance(first, ExceptionGroup):
+                first = first.exceptions[0]
+            raise first from None
+        return [request for request in batch if request.group in failures]
+
+    async with starting as runner:
+        evaluation.note_engine(runner.engine)
+        size = BATCH * runner.capacity
+        with progress("Evaluating", len(requests)) as advance:
+            for start in range(0, len(requests), size):
+                batch = left = requests[start : start + size]
+                for _ in range(TRIES):
+                    left = await attempt(left)
+                if len(left) == len(batch):
+                    break
+    return failures

@@ -1,0 +1,82 @@
+"""Everything that an evaluation's score depends on, as plain data. It names no path and no secret."""
+
+import hashlib
+import json
+from collections.abc import Iterable, Sequence
+from dataclasses import asdict, astuple
+from pathlib import Path
+from typing import Any
+from urllib.parse import urlsplit
+
+from deepcontrol.agent.card import spelled_out
+from deepcontrol.agent.source import model_file
+from deepcontrol.run_folder import MAY_CHANGE, RunFolder
+from deepcontrol_core.config import differences
+from deepcontrol_core.records import Question
+from deepcontrol_core.settings import RetrievalSettings, Settings
+from retrieval_service.manifest import read_manifest
+
+MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja")
+
+
+def describe(settings: Settings, questions: Sequence[Question], endpoint: str | None) -> dict[str, Any]:
+    return {
+        "model": {"name": settings.model, "endpoint": _without_secrets(endpoint)}
+        if endpoint
+        else _weights(settings.model),
+        "decoding": "greedy",
+        "control": "off",
+        "protocol": asdict(spelled_out(settings.protocol)),
+        "retrieval": _retrieval(settings.retrieval),
+        "questions": {"count": len(questions), "sha256": digest([astuple(q) for q in questions])},
+    }
+
+
+def recipe(run: RunFolder) -> str:
+    """The same for runs that differ only in their seed, or in where they ran."""
+    changed = differences(Settings(), run.settings())
+    return digest(
+        {key: value for key, (_, value) in changed.items() if shapes_training(key) and key != "seed"}
+    )
+
+
+def shapes_training(key: str) -> bool:
+    return key in ("data.train", "train.steps", "retrieval.address", "retrieval.index") or not key.startswith(
+        MAY_CHANGE
+    )
+
+
+def digest(value: Any) -> str:
+    return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _weights(model: str) -> dict[str, Any]:
+    if (folder := Path(model)).is_dir():
+        return {"sha256": _contents(file for file in folder.iterdir() if file.suffix in MODEL_FILES)}
+    config = model_file(model, "config.json")
+    return {"name": model, "revision": config and config.parent.name}
+
+
+def _retrieval(settings: RetrievalSettings) -> dict[str, Any] | None:
+    if settings.index:
+        manifest = read_manifest(Path(settings.index))
+        return {"build": manifest.data, "passages": manifest.passages, **manifest.options.model_dump()}
+    if settings.corpus:
+        paths = [Path(name) for name in settings.corpus]
+        files = (file for path in paths for file in (path, *path.rglob("*")) if file.is_file())
+        options = {name: getattr(settings, name) for name in ("retriever", "encoder", "summary_words")}
+        return {"corpus_sha256": _contents(files), **options}
+    return {"address": _without_secrets(settings.address)} if settings.address else None
+
+
+def _contents(files: Iterable[Path]) -> str:
+    digests = []
+    for file in sorted(files):
+        with file.open("rb") as opened:
+            digests.append(hashlib.file_digest(opened, "sha256").hexdigest())
+    return digest(digests)
+
+
+def _without_secrets(address: str) -> str:
+    url = urlsplit(address)
+    return url._replace(netloc=url.netloc.rpartition("@")[2], query="").geturl()

@@ -1,0 +1,67 @@
+"""Intervals and tests for scores from 0 to 1. Every data set weighs the same in a mean, whatever its size."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+Z = float(stats.norm.ppf(0.975))
+
+
+@dataclass(frozen=True)
+class Estimate:
+    value: float
+    low: float
+    high: float
+
+
+@dataclass(frozen=True)
+class Difference(Estimate):
+    p: float
+
+
+def estimate(scores: Sequence[float]) -> Estimate:
+    """A mean with Agresti and Coull's 95% interval, which keeps its width when every score is the same.
+
+    It adds Z²/2 scores of 0 and as many of 1, then takes the normal interval.
+    """
+    values, count = np.asarray(scores, float), len(scores) + Z**2
+    centre = (values.sum() + Z**2 / 2) / count
+    margin = Z * np.sqrt((((values**2).sum() + Z**2 / 2) / count - centre**2) / count)
+    mean = float(values.mean())
+    return Estimate(mean, float(np.clip(centre - margin, 0, mean)), float(np.clip(centre + margin, mean, 1)))
+
+
+def mean_estimate(parts: Sequence[Estimate]) -> Estimate:
+    """The mean of independent estimates. On each side, their margins add in squares."""
+    mean = float(np.mean([part.value for part in parts]))
+    below, above = (
+        float(np.linalg.norm([getattr(part, side) - part.value for part in parts])) / len(parts)
+        for side in ("low", "high")
+    )
+    return Estimate(mean, mean - below, mean + above)
+
+
+def paired_difference(baseline: Sequence[np.ndarray], other: Sequence[np.ndarray]) -> Difference:
+    """A t-test of `other - baseline`. Each holds an array [seeds, questions] for each data set.
+
+    The error is that of the paired questions plus, for a side with several seeds, that of its seeds.
+    """
+    gaps = [b.mean(0) - a.mean(0) for a, b in zip(baseline, other, strict=True)]
+    value = float(np.mean([gap.mean() for gap in gaps]))
+    if min(map(len, gaps)) < 2:  # one question says nothing about the spread
+        return Difference(value, -1.0, 1.0, 1.0)
+    parts = [(gap.var(ddof=1) / len(gap) / len(gaps) ** 2, len(gap) - 1) for gap in gaps]
+    for side in (baseline, other):
+        if len(seeds := np.mean([scores.mean(1) for scores in side], axis=0)) > 1:
+            parts.append((seeds.var(ddof=1) / len(seeds), len(seeds) - 1))
+    variance = sum(part for part, _ in parts)
+    if variance < 1e-20:  # every question moved alike, so a sign test and the rule of three stand in
+        count = sum(map(len, gaps))
+        margin, p = 3 / count, min(1.0, 2.0 ** (1 - count)) if value else 1.0
+    else:
+        freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)  # Satterthwaite's
+        margin = float(stats.t.ppf(0.975, freedom) * variance**0.5)
+        p = float(2 * stats.t.sf(abs(value) / variance**0.5, freedom))
+    return Difference(value, max(value - margin, -1.0), min(value + margin, 1.0), p)

@@ -1,0 +1,57 @@
+"""From an evaluation's rows to its numbers."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Sequence
+from dataclasses import asdict
+from statistics import fmean
+from typing import Any
+
+from deepcontrol.evaluation.folder import Row
+from deepcontrol.evaluation.outcomes import OUTCOMES, outcome, question_kind
+from deepcontrol.evaluation.statistics import estimate, mean_estimate
+
+SCORES = ("em", "f1")
+COSTS = ("searches", "expansions", "violations", "tokens", "sampled_tokens")
+KEPT = ("group", "id", "data_source", "question", "golden_answers", "prediction", "end", *SCORES, *COSTS)
+
+
+def prediction(row: Row, kind: str, labelled: set[str]) -> Row:
+    """A trajectory's row without its text."""
+    analysis = {"outcome": outcome(row, kind, labelled), "kind": question_kind(row)}
+    return {name: row[name] for name in KEPT if name in row} | analysis | {"searches": len(row["steps"])}
+
+
+def grouped(rows: Sequence[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:
+    groups = defaultdict(list)
+    for row in rows:
+        groups[key(row)].append(row)
+    return dict(sorted(groups.items()))
+
+
+def scores(predictions: Sequence[Row]) -> dict[str, Any]:
+    """For each data set, and for their mean."""
+    groups = grouped(predictions, lambda row: row["data_source"])
+    datasets: dict[str, Row] = {name: {"count": len(rows)} for name, rows in groups.items()}
+    mean: Row = {"count": len(predictions)}
+    for score in SCORES:
+        parts = {name: estimate([row[score] for row in rows]) for name, rows in groups.items()}
+        for name, part in parts.items():
+            datasets[name][score] = asdict(part)
+        mean[score] = asdict(mean_estimate(list(parts.values())))
+    for cost in COSTS:
+        for name, rows in groups.items():
+            datasets[name][cost] = fmean(row[cost] for row in rows)
+        mean[cost] = fmean(dataset[cost] for dataset in datasets.values())
+    return {"datasets": datasets, "mean": mean}
+
+
+def analysis(predictions: Sequence[Row]) -> dict[str, Any]:
+    outcomes = Counter(row["outcome"] for row in predictions)
+    return {
+        "outcomes": {name: outcomes[name] for name in OUTCOMES},
+        "ends": dict(Counter(row["end"] for row in predictions)),
+        "depth": {
+            kind: {"count": len(rows), **{n: fmean(row[n] for row in rows) for n in ("searches", "em")}}
+            for kind, rows in grouped(predictions, lambda row: row["kind"]).items()
+        },
+    }
