@@ -18,7 +18,6 @@ class Steering(Guide):
         self.gold = gold
         self.steer = steer  # or only score
         self.candidates: list[Candidate] = []
-        self.gold_score: float | None = None
         self.measurements: list[tuple[SearchStep, asyncio.Future]] = []
 
     async def observe(
@@ -37,6 +36,7 @@ class Steering(Guide):
             step.novelty = assessment.novelty
             wanted = assessment.candidates if self.steer else []
             self.candidates = await self._try_out(wanted, episode, context, seen.text)
+            step.candidates = [(c.passage.corpus_id, c.novelty, c.gain) for c in self.candidates]
         if not self.candidates:
             return None
         return await self.controller.resolve(self.candidates, view.numbers, view.read)
@@ -64,8 +64,8 @@ class Steering(Guide):
 
     async def _score_steps(self, episode: Episode, action: ActionKind) -> Guidance | None:
         for step, measurement in self.measurements:
-            before, self.gold_score = await measurement
-            step.gain += self.gold_score - before
+            before, after = await measurement
+            step.gain, step.gold_score = step.gain + after - before, after
         self.measurements.clear()
         if not episode.steps:
             return None
@@ -73,7 +73,7 @@ class Steering(Guide):
         has_room = episode.room > episode.protocol.turn_tokens + episode.protocol.observation_tokens
         interventions = sum(turn.overruled for turn in episode.turns)
         turns_left = episode.turns_left if has_room else 0
-        situation = Situation(action, episode.steps, self.gold_score, turns_left, interventions)
+        situation = Situation(action, episode.steps, turns_left, interventions)
         verdict = await self.controller.review(situation)
         for step, *scores in zip(episode.steps, verdict.effectiveness, verdict.utility, strict=True):
             step.effectiveness, step.utility = scores

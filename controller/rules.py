@@ -31,12 +31,13 @@ def should_stop(situation: Situation, utilities: Sequence[float], settings: Cont
 
 def should_continue(situation: Situation, utilities: Sequence[float], settings: ControlSettings) -> bool:
     """Searching still pays, and the evidence does not yet point at the answer."""
+    gold_score = situation.steps[-1].gold_score if situation.steps else None
     return (
         situation.turns_left >= TURNS_TO_RECOVER
         and len(utilities) >= (1 if settings.continue_early else settings.continue_window)
         and min(utilities[-settings.continue_window :]) >= settings.continue_above
-        and situation.gold_score is not None
-        and situation.gold_score <= settings.continue_gold_below
+        and gold_score is not None
+        and gold_score <= settings.continue_gold_below
     )
 
 

@@ -55,8 +55,21 @@ def connect(dashboard: bool = False) -> Iterator[None]:
         with _private_cluster(dashboard):
             yield
     else:
-        with ray.init(logging_level=logging.ERROR):
+        ray.init(logging_level=logging.ERROR)
+        try:
             yield
+        finally:
+            _disconnect()
+
+
+def _disconnect() -> None:
+    import ray
+
+    # Serve's handles keep reporting from a thread of their own. `serve.shutdown` would end them too, but
+    # with every application on the cluster.
+    if client := getattr(sys.modules.get("ray.serve.context"), "_global_client", None):
+        client.shutdown_cached_handles()
+    ray.shutdown()
 
 
 @contextlib.contextmanager
@@ -88,10 +101,8 @@ def _private_cluster(dashboard: bool) -> Iterator[None]:
             # An engine's own subprocesses would outlive `ray.shutdown`.
             started = set(psutil.Process().children(recursive=True)) - others
             try:
-                if "ray.serve" in sys.modules and ray.is_initialized():
-                    sys.modules["ray.serve"].shutdown()  # ends the threads of its handles
+                _disconnect()
             finally:
-                ray.shutdown()
                 for process in started:
                     with contextlib.suppress(psutil.NoSuchProcess):
                         process.kill()

@@ -28,8 +28,7 @@ class Situation:
     """An episode at the moment that the agent searches or answers."""
 
     action: ActionKind
-    steps: Sequence[SearchStep]  # all finished, each with its novelty and gain
-    gold_score: float | None  # after the last observation
+    steps: Sequence[SearchStep]  # all finished, each with its novelty, gain and gold score
     turns_left: int  # after this one
     interventions: int
 

@@ -84,8 +84,11 @@ class SearchStep:
     corpus_ids: list[str]  # the same passages, as the corpus names them
     novelty: float | None = None
     gain: float = 0.0  # how far its observations raised the gold score, in nats a token
+    gold_score: float | None = None  # after its last observation
     effectiveness: float | None = None
     utility: float | None = None
+    # The passages that were tried out for expand guidance: corpus id, novelty and gain.
+    candidates: list[tuple[str, float, float]] = field(default_factory=list)
 
 
 @dataclass

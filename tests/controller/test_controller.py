@@ -10,7 +10,7 @@ from controller.service import UtilityController
 from controller.utility import effectiveness, novelty, utility
 from deepcontrol_core.control import Candidate, Situation
 from deepcontrol_core.evidence import Passage
-from deepcontrol_core.records import Guidance
+from deepcontrol_core.records import Guidance, SearchStep
 from deepcontrol_core.settings import ControlSettings
 from tests.support import make_retriever
 
@@ -45,7 +45,8 @@ def test_effectiveness_and_utility_by_hand():
 
 
 def extent(action, utilities, settings=PAPER, gold=-3.0, turns_left=4, interventions=0):
-    guidance = rules.extent(Situation(action, [], gold, turns_left, interventions), utilities, settings)
+    steps = [SearchStep("", [], [], [], gold_score=gold) for _ in utilities]
+    guidance = rules.extent(Situation(action, steps, turns_left, interventions), utilities, settings)
     return guidance and guidance.kind
 
 
@@ -72,7 +73,7 @@ def test_one_step_is_enough_to_continue_only_when_there_was_only_one():
     assert extent("answer", [0.9]) is None
     assert extent("answer", [0.9], early) == "continue"
     assert extent("answer", [0.1, 0.9], early) is None
-    assert extent("answer", [], early, gold=None) is None
+    assert extent("answer", [], early) is None
 
 
 def test_one_intervention_an_episode_and_none_when_off():

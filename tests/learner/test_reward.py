@@ -42,7 +42,10 @@ def test_dense_reward_pays_useful_steps_and_never_irrelevant_ones():
     dense = RewardSettings(utility_weight=0.5)
 
     def rewards(*scores):
-        steps = [SearchStep("", [i], [], [], n, 0, e, (n + e) / 2) for i, (n, e) in enumerate(scores)]
+        steps = [
+            SearchStep("", [i], [], [], n, effectiveness=e, utility=(n + e) / 2)
+            for i, (n, e) in enumerate(scores)
+        ]
         trajectory = episode(
             *[["search"]] * len(steps), ["answer"], answer="Oslo", settings=dense, steps=steps
         )

@@ -1,0 +1,148 @@
+"""Whole runs, through real actors and the real retrieval service."""
+
+import json
+import os
+import shutil
+import signal
+from statistics import fmean
+
+import psutil
+import pytest
+import ray
+import torch
+from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+from deepcontrol.demo import run_demo
+from deepcontrol.export import export_checkpoint
+from deepcontrol.shipped import find_config
+from deepcontrol.training import train
+from deepcontrol_core.config import load_settings
+from deepcontrol_core.errors import TrainingError
+
+# A short warm start leaves the format half learnt, so that RL has something within reach.
+LEARNING = [
+    "warm_start.episodes=16",
+    "warm_start.epochs=16",
+    "warm_start.guided=0",
+    "rollout.deterministic=false",
+    "learner.lr=1e-3",
+    "learner.entropy=0",
+    "learner.kl=0",
+    "learner.mini_batch=16",
+    "train.steps=12",
+    "train.questions=32",
+    "train.checkpoint_every=100",
+    "data.validation_limit=4",
+]
+
+
+def smoke(*overrides):
+    return load_settings(find_config("smoke"), overrides)
+
+
+def weights(folder):
+    return load_file(folder / "model.safetensors")
+
+
+def episodes(run, step):
+    lines = (run.trajectories / f"step-{step:06d}.jsonl").read_text().splitlines()
+    return [(row["id"], row["mode"], row["prediction"]) for row in map(json.loads, lines)]
+
+
+def reward_gain(run):
+    rewards = [row["reward"] for row in run.read_metrics()]
+    print(rewards)
+    return fmean(rewards[-3:]) - fmean(rewards[:2])
+
+
+def test_the_smoke_run_leaves_metrics_checkpoints_and_a_model(smoke_run, tmp_path):
+    rows = smoke_run.read_metrics()
+    assert [row["control_probability"] for row in rows] == [0.9, 0.9, 0.5, 0.2, 0, 0]
+    assert rows[0]["controlled"] > 8 and rows[-1]["controlled"] == 0 and rows[0]["utility"] > 0
+    assert all(row["logprob_gap"] < 1e-4 and row["searches"] > 0.5 and row["seconds"] > 0 for row in rows)
+    assert rows[-1]["validation_episodes"] == 16
+    assert smoke_run.settings() == smoke()
+    assert [progress.step for progress in smoke_run.checkpoints(smoke()).saved()] == [5, 6]
+
+    model, info = AutoModelForCausalLM.from_pretrained(smoke_run.model, output_loading_info=True)
+    assert not info["missing_keys"] and AutoTokenizer.from_pretrained(smoke_run.model).chat_template
+    assert not torch.equal(model.model.norm.weight, weights(smoke_run.warm_start)["model.norm.weight"])
+    assert export_checkpoint(smoke_run.path, tmp_path / "best") == 6
+    torch.testing.assert_close(weights(tmp_path / "best"), weights(smoke_run.model), atol=0, rtol=0)
+
+
+def test_ppo_raises_the_reward_and_the_demo_reports_it(ray_cluster, tmp_path):
+    from deepcontrol.run_folder import RunFolder
+
+    text = "\n".join(run_demo(smoke(*LEARNING), tmp_path))
+    assert reward_gain(RunFolder(tmp_path)) > 0.15
+    assert all(
+        word in text for word in ("Base", "Warm-started", "After PPO", "novelty", str(tmp_path / "model"))
+    )
+
+
+def test_with_the_advantage_flipped_it_does_not(ray_cluster, tmp_path):
+    def flip(_):
+        from learner import losses
+
+        loss = losses.policy_loss
+        losses.policy_loss = lambda new, old, advantages, clip: loss(new, old, -advantages, clip)
+
+    async def script(trainer):
+        await trainer.learner.actors[0].__ray_call__.remote(flip)
+        await trainer.warm_start()
+        await trainer.fit()
+
+    assert reward_gain(train(smoke(*LEARNING, "train.steps=6"), tmp_path, script)) < 0
+
+
+def test_overlapped_grpo_on_several_actors_learns_too(ray_cluster, tmp_path):
+    grpo = "learner.algorithm=grpo", "train.questions=8", "train.samples=4", "train.max_staleness=1"
+    run = train(smoke(*LEARNING, *grpo, "rollout.workers=2", "control.replicas=2"), tmp_path)
+    assert reward_gain(run) > 0.15
+    rows = [json.loads(line) for line in (run.trajectories / "step-000005.jsonl").read_text().splitlines()]
+    assert {row["version"] for row in rows} == {4}  # one step behind the learner
+    assert len({(row["group"], row["id"], row["mode"]) for row in rows}) == 8
+
+
+def kill(title):
+    (process,) = [p for p in psutil.Process().children(recursive=True) if p.name() and is_titled(p, title)]
+    os.kill(process.pid, signal.SIGKILL)
+
+
+def is_titled(process, title):
+    try:
+        return title in " ".join(process.cmdline())
+    except psutil.Error:
+        return False
+
+
+def test_a_run_survives_kills_and_ends_as_an_unbroken_one(smoke_run, s3_bucket, tmp_path):
+    """Three kinds of process are replaced in the run. The learner's death ends it, and it resumes from S3
+    in a new folder."""
+    settings = smoke(f"train.storage={s3_bucket}")
+    first = tmp_path / "first"
+    shutil.copytree(smoke_run.path, first, ignore=shutil.ignore_patterns("checkpoints", "model"))
+
+    async def script(trainer):
+        name = trainer.job.name
+        victims = {
+            1: "ray::RolloutActor",
+            2: "ray::UtilityController",
+            3: f"{name}:Replica",
+            5: "ray::LearnerRank",
+        }
+        trainer.journal.listeners.append(lambda row: row["step"] in victims and kill(victims[row["step"]]))
+        await trainer.warm_start()
+        await trainer.fit()
+
+    with pytest.raises(TrainingError, match=r"The learner: .* its process died"):
+        train(settings, first, script)
+    assert not [name for name in ray.util.list_named_actors() if name.startswith("deepcontrol-")]
+    resumed = train(settings, tmp_path / "second")
+
+    assert [row["step"] for row in resumed.read_metrics()] == [1, 2, 3, 4, 5, 6]
+    assert sorted(file.stem for file in resumed.trajectories.iterdir()) == ["step-000005", "step-000006"]
+    assert episodes(resumed, 6) == episodes(smoke_run, 6)
+    torch.testing.assert_close(weights(resumed.model), weights(smoke_run.model), atol=0, rtol=0)
