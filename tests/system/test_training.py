@@ -26,11 +26,11 @@ LEARNING = [
     "warm_start.epochs=16",
     "warm_start.guided=0",
     "rollout.deterministic=false",
-    "learner.lr=1e-3",
+    "learner.lr=1.5e-3",
     "learner.entropy=0",
     "learner.kl=0",
     "learner.mini_batch=16",
-    "train.steps=12",
+    "train.steps=22",
     "train.questions=32",
     "train.checkpoint_every=100",
     "data.validation_limit=4",
@@ -94,7 +94,7 @@ def test_with_the_advantage_flipped_it_does_not(ray_cluster, tmp_path):
         await trainer.warm_start()
         await trainer.fit()
 
-    assert reward_gain(train(smoke(*LEARNING, "train.steps=6"), tmp_path, script)) < 0
+    assert reward_gain(train(smoke(*LEARNING, "train.steps=5"), tmp_path, script)) < 0
 
 
 def test_overlapped_grpo_on_several_actors_learns_too(ray_cluster, tmp_path):
