@@ -111,7 +111,7 @@ class Teacher(Guide):
         return [hit for hit in hits if (await self._routes((hit.id,), query)).keys() - read]
 
     async def _routes(self, path: tuple[str, ...], query: str) -> dict[str, tuple[str, ...]]:
-        routes = {}
+        routes: dict[str, tuple[str, ...]] = {}
         for child in await self.retriever.expand(path[-1], query, self.chat.protocol.max_children):
             if not child.is_passage:
                 routes |= await self._routes((*path, child.id), query)

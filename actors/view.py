@@ -88,7 +88,8 @@ class EvidenceView:
             number = numbers.setdefault(item.node, len(numbers) + 1) if item.corpus_id is None else None
             title, text = (self.chat.plain(" ".join(part.split())) for part in (item.title, item.text))
             whole.append(replace(item, number=number, title=title[:TITLE_CHARACTERS], text=text))
-        kept, spans = whole, []
+        kept = whole
+        spans: list[list[tuple[int, int]]] = []  # of each text's tokens, once any must be cut
         while (excess := len(self.chat.encode(self._text(template, kept))) - budget) > 0 and kept:
             if not spans:
                 spans = [self.chat.spans(item.text) for item in whole]
