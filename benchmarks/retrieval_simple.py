@@ -28,7 +28,7 @@ def create_api(corpus: Path, vectors: Path) -> FastAPI:
         tokens = tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
         with torch.inference_mode():
             pooled = (model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(dim=1)
-            scores, found = index.search(torch.nn.functional.normalize(pooled).numpy(), body.topk)
+            scores, found = index.search(torch.nn.functional.normalize(pooled).numpy(), body.topk or 3)
         rankings = (zip(*each, strict=True) for each in zip(found.tolist(), scores.tolist(), strict=True))
         return {"result": [[{"document": rows[row], "score": s} for row, s in each] for each in rankings]}
 

@@ -31,6 +31,8 @@ def connect(
             raise ValueError(address)
     except ValueError:
         raise UserError(f"{address!r} is no retriever's address. Write it as http://HOST:PORT.") from None
+    if "@" in url.netloc:  # an address ends up in messages and in a run's saved settings
+        raise UserError(f"Take the password out of the retriever's address, and set {TOKEN_VARIABLE} to it.")
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     if url.path.endswith("/retrieve"):
         return SearchR1Retriever(address, token, deadline, retries, encoder)

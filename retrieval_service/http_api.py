@@ -61,6 +61,17 @@ def _refuse(status: int, detail: str) -> JSONResponse:
     return JSONResponse({"detail": detail}, status)
 
 
+def _token(request: Request) -> str:
+    """Search-R1's client sets no header, but sends the password of `http://x:TOKEN@host` as basic auth."""
+    scheme, _, value = request.headers.get("authorization", "").partition(" ")
+    if scheme.lower() != "basic":
+        return value
+    try:
+        return base64.b64decode(value).decode().partition(":")[2]
+    except ValueError:
+        return ""
+
+
 class _Guard:
     """Turns a request away before its body is read."""
 
@@ -74,8 +85,7 @@ class _Guard:
 
     def _refusal(self, request: Request) -> JSONResponse | None:
         if self.token_digest:
-            token = request.headers.get("authorization", "").removeprefix("Bearer ")
-            if not hmac.compare_digest(digest(token), self.token_digest):
+            if not hmac.compare_digest(digest(_token(request)), self.token_digest):
                 return _refuse(401, "Send the service's token as `Authorization: Bearer TOKEN`.")
         elif not is_loopback(request.url.hostname or ""):
             # A web page could otherwise read the corpus, by pointing its own name at 127.0.0.1.

@@ -62,7 +62,7 @@ def build_approximate(vectors: np.ndarray, folder: Path, kind: str, advance: Cal
         index.add(chunk := vectors[start : start + CHUNK])
         advance(len(chunk))
     with (folder / "approximate.new").open("wb") as file:  # so that a full disk is an OSError
-        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))
+        faiss.write_index(index, faiss.PyCallbackIOWriter(file.write))  # type: ignore[attr-defined]
     (folder / "approximate.new").replace(folder / APPROXIMATE)
 
 

@@ -108,6 +108,13 @@ def test_search_r1s_call(rows, url):
 def test_the_token_is_demanded(index, url, monkeypatch):
     assert urlsplit(url).hostname == "127.0.0.1"
     assert requests.post(f"{url}/retrieve", json={"queries": ["key5"]}, timeout=60).status_code == 401
+    for password, status in [("sesame", 200), ("wrong", 401)]:
+        with_password = url.replace("://", f"://x:{password}@")
+        assert (
+            requests.post(f"{with_password}/retrieve", json={"queries": []}, timeout=60).status_code == status
+        )
+    with pytest.raises(UserError, match="Take the password out"):
+        connect(with_password)
     monkeypatch.setenv(TOKEN_VARIABLE, "wrong")
     with pytest.raises(UserError, match=TOKEN_VARIABLE):
         run(connect(url).search("key5", 1))
