@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from deepcontrol import training
-from deepcontrol.agent.local import Agent
+from deepcontrol import cluster, training
 from deepcontrol.agent.source import standalone_settings
 from deepcontrol.run_folder import RunFolder
 from deepcontrol.shipped import find_config
 from deepcontrol_core.config import load_settings
+
+if TYPE_CHECKING:
+    from deepcontrol.agent.local import Agent
 
 
 def train(config: str | Path, out: str | Path, overrides: Sequence[str] = ()) -> RunFolder:
@@ -16,6 +19,9 @@ def train(config: str | Path, out: str | Path, overrides: Sequence[str] = ()) ->
     return training.train(load_settings(find_config(str(config)), overrides), Path(out))
 
 
-def load_agent(model: str | Path, overrides: Sequence[str] = (), config: str | None = None) -> Agent:
+def load_agent(model: str | Path, overrides: Sequence[str] = (), config: str | None = None) -> "Agent":
     """A run's or a model's agent, in this process and without Ray."""
+    cluster.prepare_environment()  # transformers and vLLM read it on import
+    from deepcontrol.agent.local import Agent
+
     return Agent(standalone_settings(str(model), overrides, config))

@@ -42,7 +42,7 @@ def checked_model(name: str, settings: Settings) -> str:
 def export_model(weights: Weights, settings: Settings, folder: Path) -> None:
     """The policy exactly as the rollout workers run it, in the format that transformers and vLLM load."""
     with replacing_folder(folder) as draft:
-        count, places = len(weights.shards), {}
+        count, places = len(weights.shards), dict[str, str]()
         for index, shard in enumerate(weights.shards, 1):
             file = draft / (
                 f"model-{index:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"

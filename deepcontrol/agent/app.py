@@ -63,24 +63,24 @@ class AgentGateway(retrieval_app.Gateway):
 
 
 def deploy(settings: Settings, name: str = "agent", host: str = "127.0.0.1", port: int = 8001) -> str:
-    """Deploys on the connected cluster, in place of any application of that name. Returns the base URL."""
+    """Deploys on the connected cluster, waits until it answers, and returns the base URL."""
     token_digest = token_digest_for(host)
-    remove(name)  # it may hold the port and the GPUs
-    with _listen(host, port) as trial:
-        port = trial.getsockname()[1]
-    rollout = replace(settings.rollout, workers=settings.rollout.workers or 1)
-    layout = cluster_layout(replace(settings, rollout=rollout), training=False)
-    placement = {}
-    if folders := [Path(p) for p in (settings.model, settings.retrieval.index) if p and Path(p).is_dir()]:
-        holders = set.intersection(*({node["NodeID"] for node in _nodes_with(path)} for path in folders))
-        placement = {"label_selector": {NODE_ID: f"in({','.join(holders)})"}}
-
     logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(
         proxy_location="Disabled",
         logging_config={"log_level": "ERROR"},
         controller_options={"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}},
     )
+    if name in serve.status().applications:
+        raise UserError(f"The cluster already runs {name!r}. Choose another --name, or end it with --stop.")
+    with _listen(host, port) as trial:
+        port = trial.getsockname()[1]
+    rollout = replace(settings.rollout, workers=settings.rollout.workers or 1)
+    layout = cluster_layout(replace(settings, rollout=rollout), training=False)
+    options = dict(layout.worker_options)
+    if settings.retrieval.index:  # each replica opens it itself
+        holders = ",".join(node["NodeID"] for node in _nodes_with(Path(settings.retrieval.index)))
+        options["label_selector"] = options.get("label_selector", {}) | {NODE_ID: f"in({holders})"}
     common = {
         "logging_config": QUIET,
         "max_constructor_retry_count": 1,
@@ -90,7 +90,7 @@ def deploy(settings: Settings, name: str = "agent", host: str = "127.0.0.1", por
         AgentReplica,
         num_replicas=layout.workers,
         max_ongoing_requests=rollout.concurrency,
-        ray_actor_options={"num_cpus": 0, **layout.worker_options, **placement},
+        ray_actor_options=options,
         **common,
     ).bind(layout.settings, layout.engine)
     here = {NODE_ID: ray.get_runtime_context().get_node_id()}

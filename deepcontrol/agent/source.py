@@ -36,11 +36,9 @@ def agent_settings(
     A `remote` name is one that only an endpoint knows.
     """
     changed = {override.partition("=")[0] for override in overrides}
-    load_settings(None, [override for override in overrides if not override.startswith(IN_USE)])
-    if idle := sorted(key for key in changed if not key.startswith(IN_USE)):
-        raise UserError(
-            f"{idle[0]} only affects training. Set {', '.join(f'{key}*' for key in IN_USE)} here."
-        )
+    load_settings(None, [each for each in overrides if not each.startswith(IN_USE)])  # names a typo first
+    if idle := sorted(key for key in changed if not key.startswith(IN_USE) or key == "rollout.temperature"):
+        raise UserError(f"{idle[0]} only affects training. Leave it out.")
 
     protocol: dict[str, Any] = {}
     retrieval = RetrievalSettings()

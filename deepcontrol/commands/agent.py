@@ -73,7 +73,8 @@ def serve(
         from retrieval_service.app import remove
 
         with cluster.connect():
-            return remove(name)
+            say(f"Stopped {name}." if remove(name) else f"The cluster runs no {name}.")
+        return
     token_digest_for(host)  # refused before the slow start
     settings = standalone_settings(model, overrides or (), config)
     with cluster.connect():

@@ -1,6 +1,6 @@
 """The error analysis: each episode gets the first outcome whose rule fits. docs/evaluation.md states them."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 from deepcontrol.evaluation.folder import Row
 from deepcontrol_core.evidence import Retriever
@@ -47,7 +47,7 @@ def retrieved_ids(row: Row) -> set[str]:
     return {*listed, *(item["corpus_id"] for _, item in _shown(row))}
 
 
-def labelled_datasets(rows: Iterator[Row] | Sequence[Row]) -> set[str]:
+def labelled_datasets(rows: Iterable[Row]) -> set[str]:
     """Those whose `supporting_ids` name passages of the corpus that was searched, and not of another."""
     return {row["data_source"] for row in rows if retrieved_ids(row) & set(row["supporting_ids"])}
 

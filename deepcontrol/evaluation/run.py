@@ -71,7 +71,8 @@ def evaluate(
         if pending := [request for request in requests if request.group not in finished]:
             if finished:
                 say(f"Resuming after {len(finished):,} of {len(requests):,} questions")
-            settings = replace(settings, retrieval=indexed(settings.retrieval, evaluation.path / "index"))
+            index = evaluation.path / f"index-{digest(setup['retrieval'])[:8]}"
+            settings = replace(settings, retrieval=indexed(settings.retrieval, index))
             runner = runners.at_endpoint(settings, endpoint) if endpoint else runners.on_cluster(settings)
             with nullcontext() if endpoint else cluster.connect():
                 failures = asyncio.run(_run_all(runner, pending, settings.protocol, evaluation))
@@ -131,7 +132,11 @@ async def _run_all(
     async def attempt(batch: Sequence[Request]) -> list[Request]:
         try:
             async with asyncio.TaskGroup() as keeping:
-                await runner.run(batch, lambda request, result: keeping.create_task(keep(request, result)))
+
+                def done(request: Request, result: Trajectory | str) -> None:
+                    keeping.create_task(keep(request, result))
+
+                await runner.run(batch, done)
         except ExceptionGroup as errors:
             first: Exception = errors
             while isinstance(first, ExceptionGroup):

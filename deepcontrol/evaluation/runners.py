@@ -12,7 +12,7 @@ from deepcontrol_core.records import Request, Trajectory
 from deepcontrol_core.settings import Settings
 
 # Sees each episode as it ends: its trajectory, or why there is none.
-Done = Callable[[Request, Trajectory | str], object]
+Done = Callable[[Request, Trajectory | str], None]
 ENDPOINT_CONCURRENCY = 16  # hosted endpoints limit the rate
 
 

@@ -1,4 +1,4 @@
-"""Everything that an evaluation's score depends on, as plain data. It names no path and no secret."""
+"""Everything that an evaluation's score depends on, as plain data."""
 
 import hashlib
 import json

@@ -28,7 +28,12 @@ CURVES = {
     "kl": "KL to the reference",
     "entropy": "Entropy",
 }
-GRID = {"gridcolor": "#eceef1", "zerolinecolor": "#d5d9df", "automargin": True, "title_standoff": 6}
+GRID = {
+    "gridcolor": "#eceef1",
+    "zerolinecolor": "#d5d9df",
+    "automargin": True,
+    "title": {"standoff": 6, "font": {"size": 11}},
+}
 LAYOUT = {
     "template": {"layout": {"xaxis": GRID, "yaxis": GRID}},
     "font": {"family": "Inter, system-ui, sans-serif", "size": 11, "color": "#4b5563"},
@@ -136,7 +141,7 @@ def scores(scored: Sequence[Scored]) -> dict[str, go.Figure]:
 
 def outcomes(analyses: dict[str, dict[str, Any]]) -> go.Figure:
     figure = _figure(
-        height=110 + 34 * len(analyses),
+        height=_height(analyses),
         barmode="stack",
         showlegend=True,
         xaxis={"tickformat": ".0%", "range": [0, 1]},
@@ -162,7 +167,7 @@ def outcomes(analyses: dict[str, dict[str, Any]]) -> go.Figure:
 
 
 def depth(analyses: dict[str, dict[str, Any]]) -> go.Figure:
-    figure = _figure(height=110 + 34 * max(len(analyses), 3), showlegend=True, xaxis_type="category")
+    figure = _figure(height=_height(analyses), showlegend=True, xaxis_type="category")
     for (name, analysis), colour in coloured(list(analyses.items())):
         kinds = analysis["depth"]
         figure.add_bar(
@@ -174,6 +179,10 @@ def depth(analyses: dict[str, dict[str, Any]]) -> go.Figure:
             marker_color=colour,
         )
     return figure
+
+
+def _height(analyses: dict[str, Any]) -> int:
+    return 110 + 30 * max(len(analyses), 3)
 
 
 def _figure(**layout: Any) -> go.Figure:

@@ -21,7 +21,7 @@ from deepcontrol.report.subjects import Run, Scored, read_subjects
 from deepcontrol_core.errors import UserError
 
 HERE = Path(__file__).parent
-PLACES = ("model", "data.train", "retrieval.index", "retrieval.corpus", "retrieval.encoder", "encoder")
+PLACES = ("model", "data.train", "retrieval.index", "retrieval.corpus", "retrieval.encoder")
 
 
 def write_report(runs: Sequence[Path], out: Path) -> Path:
@@ -88,7 +88,7 @@ def _compact(row: Row) -> Row:
 
 
 def _run_table(runs: Sequence[Run]) -> tables.Table:
-    shown = {"reward": "Reward", "em": "EM", "searches": "Searches", "validation_em": "Validation EM"}
+    shown = {"reward": "reward", "em": "EM", "searches": "searches", "validation_em": "validation EM"}
     table = [
         ["Run", "Model", "Algorithm", "Protocol", "Steps", *(f"Last {t}" for t in shown.values()), "Time"]
     ]

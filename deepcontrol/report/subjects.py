@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import islice
+from math import ceil
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -23,7 +24,7 @@ Item = TypeVar("Item")
 STEPS = 24  # whose trajectories are read, spread over the run
 STEP_EPISODES = 512
 EPISODES = 1200  # in the browser, shared among the runs and evaluations
-LATE = 4  # the error analysis of a run covers the last quarter of the steps that were read
+LATE = 0.25  # a run's error analysis covers this last share of the steps that were read
 
 
 @dataclass(frozen=True)
@@ -70,21 +71,28 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
 
 def _run(folder: RunFolder, name: str, share: int) -> Run:
     settings, files = folder.settings(), spread(sorted(folder.trajectories.glob("step-*.jsonl")), STEPS)
-    kind, labelled = settings.protocol.kind, set()
-    searches, late, episodes = [], [], []
-    for number, file in enumerate(reversed(files)):
-        rows = list(islice(read_lines(file), STEP_EPISODES))
-        rows = [row for row in rows if row["end"] != "retrieval_failed"]
-        labelled |= labelled_datasets(rows)
-        steps = (pair for row in rows for pair in enumerate(row["steps"], 1))
-        searches += [(place, step) for place, step in steps if step["utility"] is not None]
-        if number * LATE < len(files):
-            late += [summary.prediction(row, kind, labelled) for row in rows]
-        step = int(file.stem.removeprefix("step-"))
-        chosen = spread(rows, -(-share // len(files)))
-        episodes += [row | {"step": step, "outcome": outcome(row, kind, labelled)} for row in chosen]
-    analysis = summary.analysis(late) if late else None
-    return Run(name, settings, folder.read_metrics(), searches, analysis, episodes)
+    read = {
+        int(file.stem.removeprefix("step-")): [
+            row for row in islice(read_lines(file), STEP_EPISODES) if row["end"] != "retrieval_failed"
+        ]
+        for file in reversed(files)
+    }
+    rows = [row for each in read.values() for row in each]
+    kind, labelled = settings.protocol.kind, labelled_datasets(rows)
+    last = list(read.values())[: ceil(len(read) * LATE)]
+    late = [summary.prediction(row, kind, labelled) for each in last for row in each]
+    return Run(
+        name,
+        settings,
+        folder.read_metrics(),
+        [(n, step) for row in rows for n, step in enumerate(row["steps"], 1) if step["utility"] is not None],
+        summary.analysis(late) if late else None,
+        [
+            row | {"step": step, "outcome": outcome(row, kind, labelled)}
+            for step, each in read.items()
+            for row in spread(each, ceil(share / len(read)))
+        ],
+    )
 
 
 def _examples(evaluation: Evaluation, share: int) -> list[Row]:
