@@ -32,6 +32,7 @@ GRID = {
     "gridcolor": "#eceef1",
     "zerolinecolor": "#d5d9df",
     "automargin": True,
+    "exponentformat": "e",
     "title": {"standoff": 6, "font": {"size": 11}},
 }
 LAYOUT = {
