@@ -2,6 +2,8 @@
 
 import math
 import secrets
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import asdict
@@ -14,6 +16,7 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import Settings
 
 Record = Callable[[dict[str, Any]], None]
+REFRESH_SECONDS = 1.0
 
 
 def require_loggers(settings: Settings) -> None:
@@ -26,7 +29,7 @@ def telemetry(settings: Settings, folder: Path, first_step: int) -> Iterator[Rec
     """Yields a function that takes a step's row. `first_step` is the first that this start will log."""
     require_loggers(settings)
     with ExitStack() as stack:
-        sinks = [_gauges(folder.name)]
+        sinks = [stack.enter_context(_gauges(folder.name))]
         if settings.log.tensorboard:
             sinks.append(stack.enter_context(_tensorboard(folder, first_step)))
         if settings.log.wandb:
@@ -39,28 +42,39 @@ def telemetry(settings: Settings, folder: Path, first_step: int) -> Iterator[Rec
         yield record
 
 
-def _gauges(run: str) -> Record:
+@contextmanager
+def _gauges(run: str) -> Iterator[Record]:
     """Prometheus sees the metric `reward` as `ray_deepcontrol_reward{run="..."}`."""
     from ray.util.metrics import Gauge
 
+    latest: dict[str, Any] = {}
     gauges: dict[str, Gauge] = {}
+    ended = threading.Event()
 
-    def record(row: dict[str, Any]) -> None:
-        for name, value in row.items():
-            if name not in gauges:
-                gauges[name] = Gauge(f"deepcontrol_{name}", f"The last training step's {name}.", ("run",))
-            # NaN draws a gap; a gauge left alone would repeat an earlier step's value.
-            gauges[name].set(math.nan if value is None else float(value), {"run": run})
+    def publish() -> None:
+        # Ray forgets a gauge that has not been set for about 20 s, and a step may take minutes.
+        while not ended.wait(REFRESH_SECONDS):
+            for name, value in latest.copy().items():
+                if name not in gauges:
+                    gauges[name] = Gauge(f"deepcontrol_{name}", f"The last step's {name}.", ("run",))
+                gauges[name].set(math.nan if value is None else float(value), {"run": run})  # NaN is a gap
 
-    return record
+    publisher = threading.Thread(target=publish, name="gauges", daemon=True)
+    publisher.start()
+    try:
+        yield latest.update
+    finally:
+        ended.set()
+        publisher.join()
 
 
 @contextmanager
 def _tensorboard(folder: Path, first_step: int) -> Iterator[Record]:
     from tensorboardX import SummaryWriter
 
+    suffix = f".{time.time_ns()}"  # files are named by the second, and one would overwrite another
     # `purge_step` hides what a crashed start logged after its last checkpoint.
-    with SummaryWriter(str(folder / "tensorboard"), purge_step=first_step) as writer:
+    with SummaryWriter(str(folder / "tensorboard"), purge_step=first_step, filename_suffix=suffix) as writer:
 
         def record(row: dict[str, Any]) -> None:
             for name, value in row.items():
