@@ -29,14 +29,13 @@ class RolloutActor:
         self, settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None
     ) -> None:
         # Imported here so that the driver, which only makes handles, does not wait for them.
-        from transformers import AutoTokenizer
         from transformers.utils.logging import disable_progress_bar
 
-        from actors.chat import Chat
+        from actors.chat import Chat, load_tokenizer
         from actors.worker import RolloutWorker
 
         disable_progress_bar()
-        chat = Chat(AutoTokenizer.from_pretrained(options.model), settings.protocol)
+        chat = Chat(load_tokenizer(options.model), settings.protocol)
         self.worker = RolloutWorker(settings, start_engine(options), chat, retriever, controller)
 
     async def run(self, request: Request, weights: list[ray.ObjectRef]) -> Trajectory:

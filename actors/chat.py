@@ -17,6 +17,13 @@ from deepcontrol_core.settings import ProtocolSettings
 MARKERS = ("FIRSTUSERMARK", "ASSISTANTMARK", "SECONDUSERMARK")
 
 
+def load_tokenizer(model: str) -> Any:
+    from transformers import AutoTokenizer
+
+    # Mistral's own back end, which vLLM installs, has neither chat templates nor offsets.
+    return AutoTokenizer.from_pretrained(model, mistral_format=False)
+
+
 class Chat:
     def __init__(self, tokenizer: Any, protocol: ProtocolSettings) -> None:
         self.tokenizer = tokenizer

@@ -3,7 +3,7 @@
 import asyncio
 from dataclasses import replace
 
-from actors.episode import Episode, Guide
+from actors.episode import ANSWER_TOKENS, Episode, Guide
 from actors.gold import GoldScorer
 from actors.view import Observation
 from deepcontrol_core.control import Candidate, Controller, Situation
@@ -69,8 +69,9 @@ class Steering(Guide):
         self.measurements.clear()
         if not episode.steps:
             return None
-        # Turns are no use without the tokens to take them.
-        has_room = episode.room > episode.protocol.turn_tokens + episode.protocol.observation_tokens
+        # Turns are no use without tokens: a stop needs an answer's worth, a continue an observation's too.
+        needed = 2 * ANSWER_TOKENS + (episode.protocol.observation_tokens if action == "answer" else 0)
+        has_room = episode.room > needed
         interventions = sum(turn.overruled for turn in episode.turns)
         turns_left = episode.turns_left if has_room else 0
         situation = Situation(action, episode.steps, turns_left, interventions)

@@ -13,7 +13,7 @@ from actors.engine import Generation
 from actors.episode import Episode, Guide
 from actors.view import Observation
 from deepcontrol_core.evidence import Hit, Passage, Retriever
-from deepcontrol_core.protocol import Action, write_action
+from deepcontrol_core.protocol import ACTIONS, Action, write_action
 from deepcontrol_core.records import Guidance, Request, Shown, Trajectory
 from deepcontrol_core.scores import contains_answer
 
@@ -24,6 +24,9 @@ async def demonstrate(request: Request, chat: Chat, retriever: Retriever) -> Tra
     """An episode that reads the evidence and answers rightly, if the teacher can find one."""
     teacher = Teacher(request, chat, retriever)
     trajectory = await Episode(request, chat, retriever, teacher, teacher).run()
+    if not teacher.searches:
+        has_evidence = any(contains_answer(p.text, request.question.golden_answers) for p in trajectory.given)
+        return trajectory if trajectory.answer and (has_evidence or chat.protocol.kind == "direct") else None
     if request.question.supporting_ids and not teacher.read:  # the ids may be another corpus's
         unlabelled = replace(request.question, supporting_ids=())
         return await demonstrate(replace(request, question=unlabelled), chat, retriever)
@@ -41,6 +44,7 @@ class Teacher(Guide):
         self.question = request.question
         self.chat = chat
         self.retriever = retriever
+        self.searches = "search" in ACTIONS[chat.protocol.kind]
         self.guided = request.mode == "controlled"
         self.may_err = self.guided and random.Random(request.seed).random() < MISTAKE_RATE
         self.correction: Guidance | None = None
@@ -61,7 +65,8 @@ class Teacher(Guide):
                 action, self.correction = Action("search", self.read[-1].title), Guidance("stop")
             else:
                 action, self.correction = Action("answer", self.read[-1].title), Guidance("continue")
-        tokens = self.chat.encode(write_action(action, self.chat.protocol))[:max_tokens]
+        closing = "</think>" if self.chat.opening(len(episode.turns)) else ""
+        tokens = self.chat.encode(closing + write_action(action, self.chat.protocol))[:max_tokens]
         return Generation(tokens, [0.0] * len(tokens))
 
     async def observe(
@@ -80,6 +85,8 @@ class Teacher(Guide):
         return correction
 
     async def _next_action(self, episode: Episode) -> Action:
+        if not self.searches:
+            return Action("answer", self.chat.plain(self.question.golden_answers[0]))
         if not episode.steps:
             return Action("search", self.chat.plain(self.question.question))
         if ids := self._to_expand(episode):

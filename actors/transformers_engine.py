@@ -14,8 +14,9 @@ import numpy as np
 import psutil
 import torch
 from safetensors.torch import load_file
-from transformers import AttentionInterface, AutoModelForCausalLM, AutoTokenizer
+from transformers import AttentionInterface, AutoModelForCausalLM
 
+from actors.chat import load_tokenizer
 from actors.engine import EngineOptions, Generation, Sampling
 from actors.kv_cache import Context, PrefixCache, cached_attention, common_length
 
@@ -46,7 +47,7 @@ class Job:
 
 class TransformersEngine:
     def __init__(self, options: EngineOptions) -> None:
-        self.tokenizer = AutoTokenizer.from_pretrained(options.model)
+        self.tokenizer = load_tokenizer(options.model)
         self.model = AutoModelForCausalLM.from_pretrained(
             options.model, dtype=options.dtype, attn_implementation="deepcontrol_cached"
         ).to(options.device)

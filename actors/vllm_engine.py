@@ -16,13 +16,19 @@ CPU_CACHE_GIB = 2
 class VllmEngine:
     def __init__(self, options: EngineOptions) -> None:
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
-        os.environ.setdefault("VLLM_LOGGING_LEVEL", "WARNING")
+        os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")
         os.environ.setdefault("VLLM_CPU_KVCACHE_SPACE", str(CPU_CACHE_GIB))
         os.environ.setdefault("VLLM_CPU_OMP_THREADS_BIND", "nobind")
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        on_gpu = options.device == "cuda"
+        tuning: dict[str, Any] = {"enforce_eager": True}
+        if options.device == "cuda":  # outside its own server, vLLM falls back to small batches
+            tuning = {
+                "gpu_memory_utilization": options.gpu_memory,
+                "max_num_seqs": 512,
+                "max_num_batched_tokens": 8192,
+            }
         self.llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(
                 model=options.model,
@@ -34,12 +40,12 @@ class VllmEngine:
                 worker_extension_cls=f"{__name__}.WeightLoader",
                 disable_log_stats=True,
                 use_tqdm_on_load=False,
-                **({"gpu_memory_utilization": options.gpu_memory} if on_gpu else {"enforce_eager": True}),
+                **tuning,
             )
         )
 
     async def generate(self, context: Sequence[int], sampling: Sampling) -> Generation:
-        output = await self._complete(
+        result = await self._complete(
             context,
             max_tokens=sampling.max_tokens,
             temperature=sampling.temperature,
@@ -51,22 +57,28 @@ class VllmEngine:
             spaces_between_special_tokens=False,
             logprobs=0,
         )
+        output = result.outputs[0]
         tokens = list(output.token_ids)
         return Generation(
             tokens, [at[token].logprob for token, at in zip(tokens, output.logprobs, strict=True)]
         )
 
     async def score(self, context: Sequence[int], continuation: Sequence[int]) -> list[float]:
+        if len(context) < len(continuation):  # there is little to find in the cache
+            result = await self._complete([*context, *continuation], max_tokens=1, prompt_logprobs=0)
+            positions = result.prompt_logprobs[len(context) :]
+            return [at[token].logprob for token, at in zip(continuation, positions, strict=True)]
+
         # `prompt_logprobs` would bypass the prefix cache; a one-token request for each position reads it.
         async def at(position: int) -> float:
             token = continuation[position]
-            output = await self._complete(
+            result = await self._complete(
                 [*context, *continuation[:position]],
                 max_tokens=1,
                 logprob_token_ids=[token],
                 detokenize=False,
             )
-            return output.logprobs[0][token].logprob
+            return result.outputs[0].logprobs[0][token].logprob
 
         # The first request fills the cache that the others then share.
         return [await at(0), *await asyncio.gather(*map(at, range(1, len(continuation))))]
@@ -96,7 +108,7 @@ class VllmEngine:
         prompt = {"prompt_token_ids": list(context)}
         with self._watching():
             results = [result async for result in self.llm.generate(prompt, sampling, uuid.uuid4().hex)]
-        return results[-1].outputs[0]
+        return results[-1]
 
 
 class WeightLoader:

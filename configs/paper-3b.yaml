@@ -39,4 +39,4 @@ learner:
   pack_tokens: 6144
   recompute: false
 warm_start: {episodes: 0}
-train: {steps: 390, questions: 512, samples: 1}  # five epochs
+train: {steps: 390, questions: 512, samples: 1, keep: 1}  # five epochs

@@ -39,4 +39,4 @@ learner:
   pack_tokens: 16384
   recompute: true
 warm_start: {episodes: 0}
-train: {steps: 390, questions: 512, samples: 1}  # five epochs
+train: {steps: 390, questions: 512, samples: 1, keep: 1}  # five epochs

@@ -95,7 +95,8 @@ def describe_layout(layout: Layout) -> str:
     return (
         f"{layout.workers} rollout worker(s) on {layout.engine.kind} and {layout.ranks} learner rank(s), "
         f"{settings.device}, {settings.dtype}. A rank needs about {memory.total / 1e9:.1f} GB: "
-        f"{memory.state / 1e9:.1f} of weights and optimiser, {memory.activations / 1e9:.1f} of activations."
+        f"{memory.state / 1e9:.1f} of weights and optimiser, {memory.activations / 1e9:.1f} of activations. "
+        f"A checkpoint takes {memory.checkpoint / 1e9:.1f} GB."
     )
 
 

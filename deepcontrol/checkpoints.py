@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import re
 import secrets
+import shutil
 from collections.abc import AsyncIterator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import asdict, dataclass
@@ -17,7 +19,8 @@ from deepcontrol.files import flush
 from deepcontrol_core.errors import TrainingError, UserError
 
 FORMAT = 1  # of run folders and checkpoints
-PROGRESS = "progress.json"
+PROGRESS, OWNER = "progress.json", "deepcontrol-owner"
+STEP, SHARD = r"step-\d{6,}", r"state-\d+\.safetensors"
 
 
 @dataclass(frozen=True)
@@ -55,7 +58,7 @@ class Checkpoints:
     def saved(self) -> list[Progress]:
         """Oldest first."""
         with self._explained(UserError, "Cannot read"):
-            files = [f"{folder}/{PROGRESS}" for folder in self._list(self.root, "step-")]
+            files = [f"{folder}/{PROGRESS}" for folder in self._list(self.root, STEP)]
             present = [info.path for info in self.fs.get_file_info(files) if info.type == FileType.File]
             return [Progress(**read_versioned(self._read(file).decode(), file)) for file in present]
 
@@ -63,15 +66,26 @@ class Checkpoints:
         return self._read(f"{self._folder(step)}/{name}").decode()
 
     def shards(self, step: int) -> Iterator[np.ndarray]:
-        return (
-            np.frombuffer(self._read(file), np.uint8) for file in self._list(self._folder(step), "state-")
-        )
+        return (np.frombuffer(self._read(file), np.uint8) for file in self._list(self._folder(step), SHARD))
 
     def claim(self) -> None:
         """An object store has no locks, so the latest job to start wins, and an earlier one stops."""
         with self._explained(UserError, "Cannot write to"):
+            # Old checkpoints and models get deleted from here, so it must hold nothing of anyone else's.
+            if self._list(self.root, ".*") and not self._list(self.root, OWNER):
+                raise UserError(f"{self.address} holds other files. Set train.storage to a new place.")
             self.fs.create_dir(self.root)
-            self._write(f"{self.root}/owner", self._owner.encode())
+            self._write(f"{self.root}/{OWNER}", self._owner.encode())
+
+    def require_room(self, size: float, count: int) -> None:
+        """For `count` checkpoints of `size` bytes, those that are there included. Object stores have it."""
+        if isinstance(self.fs, LocalFileSystem):
+            needed, free = size * (count - len(self.saved())), shutil.disk_usage(self.root).free
+            if needed > free:
+                raise UserError(
+                    f"The checkpoints need {needed / 1e9:,.0f} GB more in {self.address}, which has "
+                    f"{free / 1e9:,.0f} GB free. Lower train.keep, or set train.storage to a larger place."
+                )
 
     async def save(
         self, progress: Progress, texts: Mapping[str, str], shards: AsyncIterator[np.ndarray], keep: int
@@ -100,7 +114,7 @@ class Checkpoints:
             self.fs.move(f"{folder}/{PROGRESS}.partial", f"{folder}/{PROGRESS}")
             saved = self.saved()
             kept = {self._folder(p.step) for p in [*saved[-keep:], best_of(saved)] if p}
-            for old in set(self._list(self.root, "step-")) - kept:
+            for old in set(self._list(self.root, STEP)) - kept:
                 await asyncio.to_thread(self._remove, old)
 
     def upload(self, folder: Path) -> None:
@@ -110,15 +124,15 @@ class Checkpoints:
             copy_files(str(folder), target, destination_filesystem=self.fs)
 
     def _require_ownership(self) -> None:
-        if self._read(f"{self.root}/owner").decode() != self._owner:
+        if self._read(f"{self.root}/{OWNER}").decode() != self._owner:
             raise TrainingError(f"Another job has taken over {self.address}, so this one stops.")
 
     def _folder(self, step: int) -> str:
         return f"{self.root}/step-{step:06d}"
 
-    def _list(self, folder: str, prefix: str) -> list[str]:
+    def _list(self, folder: str, pattern: str) -> list[str]:
         infos = self.fs.get_file_info(FileSelector(folder, allow_not_found=True))
-        return sorted(info.path for info in infos if info.base_name.startswith(prefix))
+        return sorted(info.path for info in infos if re.fullmatch(pattern, info.base_name))
 
     def _read(self, file: str) -> bytes:
         with self.fs.open_input_stream(file) as stream:

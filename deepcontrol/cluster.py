@@ -19,11 +19,12 @@ QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
-# Left alone, Ray, vLLM and gloo each pick the machine's outward address and listen on it.
+# Left alone, Ray, vLLM, gloo and NCCL each pick the machine's outward address and listen on it.
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
     "VLLM_HOST_IP": "127.0.0.1",
     "GLOO_SOCKET_IFNAME": "lo0" if psutil.MACOS else "lo",
+    "NCCL_SOCKET_IFNAME": "lo",
 }
 
 

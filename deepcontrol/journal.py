@@ -59,6 +59,12 @@ class Journal:
         is_best = self.validates and best_of([*self.saved, self.progress]) == self.progress
         return is_best or self.progress.step % self.settings.checkpoint_every == 0
 
+    def require_room(self, checkpoint_bytes: float) -> None:
+        s = self.settings
+        ahead = math.ceil(max(s.steps - self.progress.step, 0) / min(s.checkpoint_every, s.validate_every))
+        # Beside the recent ones stand the best, and the one that is being written.
+        self.checkpoints.require_room(checkpoint_bytes, min(len(self.saved) + ahead, s.keep + 2))
+
     def log(self, metrics: dict[str, Any], trajectories: Sequence[Trajectory]) -> None:
         step, was_collapsed = metrics["step"], has_collapsed(self.rewards)
         self.rewards.append(metrics["reward"])

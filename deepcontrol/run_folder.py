@@ -60,6 +60,8 @@ class RunFolder:
         """Starts or resumes a run here, as its only writer."""
         for place in (self.path, settings.train.storage):
             require_durable(place)
+        if settings.train.storage and Path(settings.train.storage).resolve() == self.path:
+            raise UserError("train.storage is the run's own folder. Leave it unset.")
         try:
             self.path.mkdir(parents=True, exist_ok=True)
             if not self.marker.exists() and any(not p.name.startswith(".") for p in self.path.iterdir()):

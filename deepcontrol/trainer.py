@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from actors.chat import Chat, load_tokenizer
 from controller.actor import ControllerClient, start_controllers
 from controller.schedule import Schedule
 from deepcontrol import check, warm_start
@@ -23,9 +24,11 @@ from deepcontrol.services import Job, start_job
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.records import Trajectory
 from learner.actor import LearnerGroup
+from learner.memory import estimate_memory
 from learner.reward import assign_rewards
 
 MAX_BAD_STEPS = 3  # in a row, with a skipped update
+PROBE_TOKENS = 128  # of a real prompt, on which every worker must agree with the learner
 
 
 class Trainer:
@@ -39,6 +42,8 @@ class Trainer:
         self.learner = LearnerGroup(self.layout.ranks, job.name, **self.layout.learner_options)
         job.actors += self.learner.actors
         self.rollouts = Rollouts(job, self.layout, ControllerClient(names))
+        chat = Chat(load_tokenizer(settings.model), settings.protocol)
+        self._probe = chat.prompt(inputs.train[0].question)[:PROBE_TOKENS]
         self._bad_steps = 0
         self._learning: asyncio.Future = asyncio.ensure_future(asyncio.sleep(0))
         self._saving: asyncio.Future = self._learning
@@ -117,7 +122,7 @@ class Trainer:
                     loss = await self._ask_learner("imitate", batch, lr)
                     advance(1)
             say(f"Warm start: {len(episodes)} scripted episodes, last loss {loss:.3f}")
-            export_model(await self.learner.weights(0), self.settings, model)
+            export_model(await self.learner.weights(0, self._probe), self.settings, model)
         if model.exists():
             for file in sorted(model.glob("*.safetensors")):
                 await self._ask_learner("adopt", np.fromfile(file, np.uint8))
@@ -140,7 +145,7 @@ class Trainer:
     async def _publish(self, step: int) -> None:
         """Version 0 is the base model, so the weights after `step` steps are version `step + 1`."""
         if self.rollouts.version != step + 1:
-            self._weights = self.learner.weights(step + 1)
+            self._weights = self.learner.weights(step + 1, self._probe)
             await self.rollouts.publish(step + 1, self._weights)
 
     async def _checkpoint(self) -> None:
@@ -165,8 +170,14 @@ async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Train
     async with start_job(inputs.settings.retrieval, inputs.settings.train.deadline) as job:
         trainer = Trainer(inputs, journal, job)
         say(check.describe_layout(trainer.layout))
-        learner = job.call("The learner: starting", trainer.learner.start(trainer.settings))
-        await asyncio.gather(job.start_retrieval(), trainer.rollouts.ready(), learner)
+        journal.require_room(estimate_memory(trainer.settings, trainer.layout.ranks).checkpoint)
+
+        async def start_learner() -> None:
+            if trainer.layout.learner_options.get("num_gpus", 1) < 1:
+                await trainer.rollouts.ready()  # or vLLM would count the learner's memory as its own
+            await job.call("The learner: starting", trainer.learner.start(trainer.settings))
+
+        await asyncio.gather(job.start_retrieval(), trainer.rollouts.ready(), start_learner())
         for finding in await check.describe_data(inputs, job.retriever, check.QUICK_SAMPLE):
             say(finding)
         yield trainer

@@ -17,8 +17,6 @@ from learner.samples import Sample
 from learner.shards import from_shard, to_shards
 from learner.trainable import Trainable
 
-PROBE_TOKENS = 24
-
 
 class Learner:
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
@@ -38,15 +36,12 @@ class Learner:
             critic = Critic(load_language_model(name, torch.float32, s.recompute))
             self.trainables["critic"] = Trainable(critic, s.critic_lr, s, ranks)
             self.copies.append((f"{self.model.base_model_prefix}.", critic.trunk))
-        self.probe: list[int] = np.random.default_rng(0).integers(64, size=PROBE_TOKENS).tolist()
 
     def step(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         """Learns from episodes whose turns have their rewards."""
         samples = [Sample.of(trajectory) for trajectory in trajectories if trajectory.turns]
         if not samples:
             return {"skipped_updates": 1}
-        # The policy's own words are what an update moves most, so they make the sharpest probe.
-        self.probe = samples[0].tokens[-PROBE_TOKENS:].tolist()
         step = PolicyStep(samples, self.settings.learner, self.ranks, self.settings.rollout.temperature)
         return step.run(self.policy, self.trainables.get("critic"), self.reference)
 
@@ -77,17 +72,15 @@ class Learner:
                     assign(module.get_parameter(name.removeprefix(prefix)), tensor)
 
     @torch.no_grad()
-    def weights(self, version: int) -> Weights:
+    def weights(self, version: int, probe: list[int]) -> Weights:
         """The policy in the engines' precision. Only rank 0 keeps the shards."""
-        tokens = np.array(self.probe)
+        tokens = np.array(probe)
         sample = Sample(tokens, np.arange(1, len(tokens)), np.zeros(0), np.zeros(0), [], 0)
         with self.ranks.autocast():
             logprobs, _ = self.policy.network(Pack([sample], self.ranks.device), 1.0)
         parameters = dict(self.model.named_parameters())
         tensors = ((name, whole(parameter.to(self.ranks.dtype))) for name, parameter in parameters.items())
-        return Weights(
-            version, list(self._shards(tensors)), frozenset(parameters), self.probe, logprobs.tolist()
-        )
+        return Weights(version, list(self._shards(tensors)), frozenset(parameters), probe, logprobs.tolist())
 
     def state(self) -> Iterator[np.ndarray]:
         """What a checkpoint holds, a shard at a time. Only rank 0 yields."""

@@ -14,6 +14,7 @@ SAMPLED_SHARE = 0.25  # of a pack's tokens; about an eighth is usual
 class Memory:
     state: float  # bytes of weights, gradients and optimiser moments
     activations: float  # bytes, for the largest pack
+    checkpoint: float  # bytes on disk, for all ranks together
 
     @property
     def total(self) -> float:
@@ -35,4 +36,6 @@ def estimate_memory(settings: Settings, ranks: int) -> Memory:
     layers = config.num_hidden_layers
     token = 2 * layer + 4 * hidden * layers if s.recompute else layer * layers
     token += SAMPLED_SHARE * 3 * width * config.vocab_size
-    return Memory(state, token * max(s.pack_tokens, settings.protocol.episode_tokens))
+    return Memory(
+        state, token * max(s.pack_tokens, settings.protocol.episode_tokens), 12 * networks * parameters
+    )

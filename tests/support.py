@@ -7,6 +7,7 @@ import numpy as np
 from deepcontrol_core.records import Guidance, Question, Request, Trajectory, Turn
 
 QUESTION = Question("0", "Where was Ada Quill born?", ("Tolvik",))
+PROBE = list(range(40, 104))
 ROWS = [
     ("Ada Quill", "Birth", "A winter child. Ada Quill was born in Tolvik."),
     ("Ada Quill", "Work", "A long career. Ada Quill worked as a baker."),

@@ -19,7 +19,7 @@ from deepcontrol_core.settings import ControlSettings, LearnerSettings, Protocol
 from learner.learner import Learner
 from learner.ranks import Ranks
 from learner.shards import from_shard, to_shards
-from tests.support import QUESTION, make_batch, make_model
+from tests.support import PROBE, QUESTION, make_batch, make_model
 
 CONTEXT = list(range(30, 250))
 VERSIONS = iter(range(1, 1000))
@@ -52,7 +52,7 @@ def worker(request, tiny_model, run):
 def learner(worker, run):
     """With the base weights, as the worker now has."""
     learner = Learner(worker.settings, Ranks())
-    run(worker.load(learner.weights(next(VERSIONS))))
+    run(worker.load(learner.weights(next(VERSIONS), PROBE)))
     return learner
 
 
@@ -116,14 +116,14 @@ def test_a_weight_update_reaches_a_tied_head_and_every_ratio_is_one(worker, lear
         episodes[0].turns[-1].reward = 1.0
         metrics = learner.step(episodes)
         assert metrics["logprob_gap"] < 1e-4 and metrics["clip_fraction"] == 0
-        run(worker.load(learner.weights(next(VERSIONS))))
+        run(worker.load(learner.weights(next(VERSIONS), PROBE)))
         assert run(worker.engine.score(CONTEXT, [1, 2, 3])) != pytest.approx(before, abs=1e-2)
 
 
 def test_wrong_weights_are_caught_before_an_episode(worker, learner, run):
-    old = learner.weights(0)
+    old = learner.weights(0, PROBE)
     learner.step(make_batch())
-    new = learner.weights(next(VERSIONS))
+    new = learner.weights(next(VERSIONS), PROBE)
     request = Request(QUESTION, version=new.version)
     with pytest.raises(TrainingError, match="was asked for"):
         run(worker.run(request))  # it missed the update
@@ -143,7 +143,7 @@ def test_running_episodes_finish_before_weights_change(worker, learner, run):
     request = Request(QUESTION, version=worker.version)
     alone = run(worker.run(request))
     learner.step(make_batch())
-    during, _ = together(run, [worker.run(request), worker.load(learner.weights(next(VERSIONS)))])
+    during, _ = together(run, [worker.run(request), worker.load(learner.weights(next(VERSIONS), PROBE))])
     assert during.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
 
 

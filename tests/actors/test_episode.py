@@ -252,3 +252,16 @@ def test_the_teacher_names_only_what_it_has_read(tokenizer, retriever, supportin
     assert trajectory.answer == answer
     hopeless = Request(replace(request.question, golden_answers=("Zanzibar",), supporting_ids=()))
     assert asyncio.run(demonstrate(hopeless, Chat(tokenizer, ProtocolSettings()), retriever)) is None
+
+
+@pytest.mark.parametrize("kind", ["flat", "rag", "direct"])
+def test_the_teacher_speaks_every_protocol(tokenizer, retriever, kind):
+    trajectory = asyncio.run(
+        demonstrate(Request(QUESTION), Chat(tokenizer, ProtocolSettings(kind)), retriever)
+    )
+    assert (trajectory.answer, trajectory.violations) == ("Tolvik", 0)
+
+
+def test_a_search_is_still_stopped_when_only_an_answer_fits(play):
+    trajectory = play(*["<search>comets</search>"] * 3, ANSWER, mode="controlled", episode_tokens=900)
+    assert trajectory.turns[2].guidance == Guidance("stop")

@@ -17,7 +17,7 @@ from learner.packing import Pack, plan_packs
 from learner.ranks import Ranks
 from learner.samples import Sample
 from learner.shards import from_shard, to_shards
-from tests.support import make_batch, make_model, make_trajectory
+from tests.support import PROBE, make_batch, make_model, make_trajectory
 
 SHAPES = {
     "llama": {},
@@ -182,7 +182,7 @@ def test_a_warm_start_becomes_the_reference_and_the_critics_trunk(tiny_model):
     first, *_, last = [learner.imitate(make_batch(), 1e-2) for _ in range(5)]
     assert last < first - 0.5
     assert learner.step(make_batch())["kl"] > 0.01
-    for shard in learner.weights(1).shards:
+    for shard in learner.weights(1, PROBE).shards:
         learner.adopt(shard)
     trunk = learner.trainables["critic"].network.trunk
     torch.testing.assert_close(trunk.state_dict(), learner.model.model.state_dict())
@@ -199,7 +199,9 @@ def test_bfloat16_compute_keeps_float32_masters(tiny_model):
         full.step(make_batch())["grad_norm"], rel=0.05
     )
     assert {tensor.dtype for tensor in state(half).values()} == {torch.float32}
-    assert {tensor.dtype for tensor in from_shard(half.weights(1).shards[0]).values()} == {torch.bfloat16}
+    assert {tensor.dtype for tensor in from_shard(half.weights(1, PROBE).shards[0]).values()} == {
+        torch.bfloat16
+    }
 
 
 def test_shards_stay_under_their_size(monkeypatch):

@@ -9,7 +9,7 @@ from learner.actor import LearnerGroup
 from learner.learner import Learner
 from learner.ranks import Ranks
 from learner.shards import from_shard
-from tests.support import make_batch
+from tests.support import PROBE, make_batch
 
 
 def tensors(shards):
@@ -39,7 +39,7 @@ def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(ray_cluster, 
                 await two.call("restore", shard)
             expected = resumed.step(make_batch())
             assert await two.call("step", make_batch()) == pytest.approx(expected, abs=1e-5, rel=1e-3)
-            ours, theirs = await two.weights(1), resumed.weights(1)
+            ours, theirs = await two.weights(1, PROBE), resumed.weights(1, PROBE)
             assert ours.probe_logprobs == pytest.approx(theirs.probe_logprobs, abs=1e-4)
             torch.testing.assert_close(tensors(ours.shards), tensors(theirs.shards), atol=1e-5, rtol=1e-3)
         finally:

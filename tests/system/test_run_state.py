@@ -111,6 +111,11 @@ def test_unsuitable_folders_are_refused(tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
     with pytest.raises(UserError, match="holds other files"):
         run_steps(RunFolder(tmp_path), [])
+    for storage, message in (tmp_path, "Set train.storage to a new place"), (tmp_path / "a", "own folder"):
+        with pytest.raises(UserError, match=message):
+            run_steps(RunFolder(tmp_path / "a"), [], f"train.storage={storage}")
+    with pytest.raises(UserError, match="The checkpoints need 4,000,000 GB"):
+        run_steps(RunFolder(tmp_path / "a"), []).require_room(1e15)
     with pytest.raises(UserError, match="which Ray deletes"):
         run_steps(RunFolder(tmp_path / "runtime_resources/working_dir_files/_ray_pkg_1/runs/a"), [])
     with RunFolder(tmp_path / "run").claim(load_settings()), pytest.raises(UserError, match="Another job"):
