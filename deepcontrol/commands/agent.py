@@ -80,6 +80,7 @@ def serve(
     with cluster.connect():
         from deepcontrol.agent.app import deploy
 
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own aborts after three seconds
         url = deploy(settings, name, host, port)
         print(json.dumps({"url": url, "name": name}) if as_json else url, flush=True)
         say(

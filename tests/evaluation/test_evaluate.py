@@ -169,6 +169,16 @@ def test_files_of_one_name_stay_apart_and_weigh_the_same(endpoint, tmp_path):
     assert json.loads(rescored.stdout) == {"em": 0.25, "f1": 0.25, "count": 4}
 
 
+def test_a_corpus_is_indexed_and_a_changed_one_is_another_set_up(endpoint, questions, tmp_path):
+    corpus = write_rows(tmp_path / "corpus.jsonl", [{"title": "Ada", "text": "Ada was born in Tolvik."}])
+    overrides = [f"retrieval.corpus={corpus}", "retrieval.encoder=words", "protocol.kind=flat"]
+    evaluation = deepcontrol.evaluate("m", [questions], overrides, out=tmp_path / "e", endpoint=endpoint.url)
+    assert read_rows(evaluation.predictions)[0]["prediction"] == "Tolvik"
+    write_rows(corpus, [{"title": "Ada", "text": "Ada was born in Velmar."}])
+    with pytest.raises(UserError, match="corpus_sha256"):
+        deepcontrol.evaluate("m", [questions], overrides, out=tmp_path / "e", endpoint=endpoint.url)
+
+
 def test_benchmarks_are_fetched_by_name(questions, monkeypatch):
     fetched = []
     monkeypatch.setattr(
