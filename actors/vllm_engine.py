@@ -22,7 +22,8 @@ class VllmEngine:
         from vllm import AsyncEngineArgs
         from vllm.v1.engine.async_llm import AsyncLLM
 
-        tuning: dict[str, Any] = {"enforce_eager": True}
+        # Only whole blocks are cached, and each scored token recomputes the rest; the CPU's default is 128.
+        tuning: dict[str, Any] = {"enforce_eager": True, "block_size": 32}
         if options.device == "cuda":  # outside its own server, vLLM falls back to small batches
             tuning = {
                 "gpu_memory_utilization": options.gpu_memory,
@@ -102,10 +103,11 @@ class VllmEngine:
             raise
 
     async def _complete(self, context: Sequence[int], **parameters: Any) -> Any:
+        from vllm.inputs import tokens_input
         from vllm.sampling_params import RequestOutputKind, SamplingParams
 
         sampling = SamplingParams(output_kind=RequestOutputKind.FINAL_ONLY, **parameters)
-        prompt = {"prompt_token_ids": list(context)}
+        prompt = tokens_input(list(context))
         with self._watching():
             results = [result async for result in self.llm.generate(prompt, sampling, uuid.uuid4().hex)]
         return results[-1]
