@@ -19,6 +19,7 @@ control:
   expand_above: 0.6
   stop_below: 0.2
   stop_window: 2
+  stop_gold_above: null
   continue_above: 0.3
   continue_gold_below: -2
   continue_window: 2

@@ -21,11 +21,13 @@ def extent(situation: Situation, utilities: Sequence[float], settings: ControlSe
 
 
 def should_stop(situation: Situation, utilities: Sequence[float], settings: ControlSettings) -> bool:
-    """Searching has stopped paying."""
+    """Searching has stopped paying, and not merely because the agent has yet to find anything."""
+    least = settings.stop_gold_above
     return (
         situation.turns_left >= 1
         and len(utilities) >= settings.stop_window
         and max(utilities[-settings.stop_window :]) < settings.stop_below
+        and (least is None or any(s.gold_score is not None and s.gold_score > least for s in situation.steps))
     )
 
 

@@ -24,7 +24,9 @@ from learner.samples import Sample
 from tests.support import QUESTION, ROWS, make_retriever
 
 SEARCH, ANSWER = "<search>Ada Quill born</search>", "<answer>Tolvik</answer>"
-CONTROL = ControlSettings(rho=0.5, expand_above=0.6, stop_below=0.2, stop_window=1, continue_gold_below=-2)
+CONTROL = ControlSettings(
+    stop_gold_above=None, rho=0.5, expand_above=0.6, stop_below=0.2, stop_window=1, continue_gold_below=-2
+)
 
 
 def expand(*ids):

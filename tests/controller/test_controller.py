@@ -22,6 +22,7 @@ PAPER = ControlSettings(
     max_targets=2,
     stop_below=0.2,
     stop_window=2,
+    stop_gold_above=None,
     continue_above=0.3,
     continue_gold_below=-2,
     continue_window=2,
@@ -58,6 +59,12 @@ def test_stop():
     assert extent("search", [0.3, 0.1], replace(PAPER, stop_window=1)) == "stop"
     assert extent("answer", [0.1, 0.1]) is None
     assert extent("search", [0.1, 0.1], turns_left=0) is None
+
+
+def test_stop_can_wait_for_the_answer_to_be_within_reach():
+    careful = replace(PAPER, stop_gold_above=-2)
+    assert extent("search", [0.1, 0.1], careful, gold=-1.9) == "stop"
+    assert extent("search", [0.1, 0.1], careful, gold=-2) is None
 
 
 def test_continue():
