@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from deepcontrol.console import say
+from deepcontrol.report import write_report
 from deepcontrol.run_folder import RunFolder
 from deepcontrol.training import train
 from deepcontrol.trajectories import as_text
@@ -44,8 +45,9 @@ def run_demo(settings: Settings, out: Path) -> Iterator[str]:
         f"{stage:<14}" + "".join(f"{row[name]:>11.2f}" for name in COLUMNS) for stage, row in scores.items()
     ]
     yield "\n".join(lines)
+    report = write_report([folder.path], folder.path / "report.html")
     minutes, seconds = divmod(round(time.monotonic() - start), 60)
-    yield f"The trained model is in {folder.model}. This took {minutes} min {seconds} s."
+    yield f"Model: {folder.model}\nReport: {report}\nThis took {minutes} min {seconds} s."
 
 
 def _example(folder: RunFolder) -> dict[str, Any] | None:

@@ -15,6 +15,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from deepcontrol.demo import run_demo
 from deepcontrol.export import export_checkpoint
+from deepcontrol.run_folder import RunFolder
 from deepcontrol.shipped import find_config
 from deepcontrol.training import train
 from deepcontrol_core.config import load_settings
@@ -73,10 +74,9 @@ def test_the_smoke_run_leaves_metrics_checkpoints_and_a_model(smoke_run, tmp_pat
 
 
 def test_ppo_raises_the_reward_and_the_demo_reports_it(ray_cluster, tmp_path):
-    from deepcontrol.run_folder import RunFolder
-
     text = "\n".join(run_demo(smoke(*LEARNING), tmp_path))
     assert reward_gain(RunFolder(tmp_path)) > 0.15
+    assert (tmp_path / "report.html").stat().st_size > 10_000
     assert all(
         word in text for word in ("Base", "Warm-started", "After PPO", "novelty", str(tmp_path / "model"))
     )
