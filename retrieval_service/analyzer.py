@@ -35,7 +35,9 @@ class Analyzer(dict[str, bytes]):
     def terms(self, text: str) -> np.ndarray:
         return np.frombuffer(b"".join(map(self.__getitem__, text.split())), np.uint64)
 
-    def __missing__(self, word: str) -> bytes:
+    def _split(self, word: str) -> list[str]:
+        if (bare := word.strip('.,;:"()').lower()).isalnum() and word.isascii():  # most words, at a glance
+            return [] if bare in self.stop_words else [self.stem(bare)]
         terms: list[str] = []
         for run, plain in RUNS.findall(POSSESSIVE.sub("", unicodedata.normalize("NFKC", word).casefold())):
             if run:
@@ -43,7 +45,10 @@ class Analyzer(dict[str, bytes]):
                 terms += [run[i : i + 2] for i in range(max(len(run) - 1, 1))] + HAN.findall(run)
             elif plain not in self.stop_words:
                 terms.append(LATIN_ACCENTS.sub("", unicodedata.normalize("NFD", self.stem(plain))))
-        hashes = b"".join(blake2b(term.encode(), digest_size=8).digest() for term in terms)
+        return terms
+
+    def __missing__(self, word: str) -> bytes:
+        hashes = b"".join([blake2b(term.encode(), digest_size=8).digest() for term in self._split(word)])
         if len(self) >= CACHED_WORDS:
             self.clear()
         if len(word) < 40:
