@@ -11,6 +11,8 @@ from typing import Any
 
 import ray
 from ray import serve
+from ray._common.tls_utils import add_port_to_grpc_server
+from ray.serve._private import replica as serve_replica
 
 from deepcontrol_core.errors import RetrievalError, UserError
 from retrieval_service.calls import Method
@@ -21,6 +23,19 @@ from retrieval_service.manifest import Manifest, read_manifest
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 CORES = 4  # for each replica, where there are as many
 NODE_ID = "ray.io/node-id"
+
+
+def _listen_on_node_address(server: Any, address: str) -> int:
+    return add_port_to_grpc_server(server, f"{_bracketed(ray.util.get_node_ip_address())}:0")
+
+
+def _bracketed(host: str) -> str:
+    return f"[{host}]" if ":" in host else host
+
+
+# Each replica imports this module. Serve gives it a gRPC server on every interface, with no setting for
+# that, even where the cluster itself listens on loopback only.
+serve_replica.add_port_to_grpc_server = _listen_on_node_address
 
 
 class Replica:
@@ -163,7 +178,7 @@ def deploy(
         )
         application = gateway.bind(application, name, host, port, token_digest)
         reachable = ray.util.get_node_ip_address() if host in ("0.0.0.0", "::") else host
-        address = f"http://[{reachable}]:{port}" if ":" in reachable else f"http://{reachable}:{port}"
+        address = f"http://{_bracketed(reachable)}:{port}"
     try:
         serve.run(application, name=name, route_prefix=None)
         answer = serve.get_deployment_handle("Replica", name).call.remote("ping", []).result()

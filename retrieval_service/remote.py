@@ -3,6 +3,7 @@
 import asyncio
 import base64
 import json
+import logging
 import random
 from collections.abc import Sequence
 from typing import Any
@@ -84,6 +85,7 @@ class ServeRetriever(RemoteRetriever):
             raise UserError(f"{self.address!r} is no http(s) URL, and no Ray cluster is connected.")
         from ray import serve
 
+        logging.getLogger("ray.serve").setLevel(logging.WARNING)
         return serve.get_deployment_handle("Replica", self.address)
 
 

@@ -20,6 +20,15 @@ NETWORK = (
     "ip link set lo up && ip link add near type veth peer name far"
     " && ip addr add 192.0.2.2/24 dev near && ip link set near up && ip link set far up"
 )
+LOOPBACK = {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+
+
+def listeners(pid):
+    """Each listening address in that process's network namespace, and who holds it."""
+    table = subprocess.check_output(
+        ["nsenter", "-t", str(pid), "-U", "-n", "--preserve-credentials", "ss", "-Hltnp"], text=True
+    )
+    return {row.split()[3]: row.split()[-1] for row in table.splitlines()}
 
 
 @pytest.mark.skipif(not CAN_RUN and not os.environ.get("CI"), reason="needs Linux, strace, iproute2 and vLLM")
@@ -65,6 +74,7 @@ def test_it_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing(smoke_run, tmp
             log += line
             if line.startswith("Step 8/"):
                 started = psutil.Process(job.pid).children(recursive=True)
+                listening = listeners(job.pid)
                 os.killpg(job.pid, signal.SIGINT)
                 break
         log += job.communicate(timeout=120)[1]  # strace ends only when every process has
@@ -78,5 +88,8 @@ def test_it_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing(smoke_run, tmp
     assert out.checkpoints(out.settings()).saved()[-1].step == rows[-1]["step"] >= 8
     assert all(row["logprob_gap"] < 1e-4 for row in rows)
     addresses = set(re.findall(r'(?:inet_addr\(|AF_INET6, )"([^"]+)"', trace.read_text()))
-    assert addresses and addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
+    assert addresses and addresses <= LOOPBACK
+    assert listening and {address.rpartition(":")[0].strip("[]") for address in listening} <= LOOPBACK, (
+        listening
+    )
     assert not [path for path in home.iterdir() if "ray" in path.name]
