@@ -9,4 +9,4 @@ RUN DEVICE=gpu UV_NO_CACHE=1 deploy/setup-node.sh
 # Without this file, Ray's dashboard asks the cloud's metadata address where it is.
 RUN echo 'provider: {type: local}' >/root/ray_bootstrap_config.yaml
 # As in env.sh, which a pod's shell does not read.
-ENV PATH=/root/deepcontrol/.venv/bin:$PATH RAY_USAGE_STATS_ENABLED=0 RAY_JOB_STOP_WAIT_TIME_S=900
+ENV PATH=/root/deepcontrol/.venv/bin:$PATH RAY_USAGE_STATS_ENABLED=0 RAY_JOB_STOP_WAIT_TIME_S=900 RAY_COLOR_PREFIX=0

@@ -42,7 +42,7 @@ head_start_ray_commands:
 worker_start_ray_commands:
   - ray stop
   - ray start --address=$RAY_HEAD_IP:6379
-  # `ray down` stops only the head. A worker's Ray ends a minute later, all but its log monitor.
+  # `ray down` stops only the head. A worker's Ray ends about two minutes later, all but its log monitor.
   - >-
     setsid --fork sh -c 'tail --pid=$0 -f /dev/null; kill $1'
     $(pgrep -nx raylet) $(pgrep -nf 'ray/_private/log_monitor[.]py') </dev/null >/dev/null 2>&1; sleep 1

@@ -50,7 +50,8 @@ make_host() {  # NUMBER [ROLE]
   cp -r "$work/inputs/tiny-model" "$home/model"
   echo 'export PYTHONPATH=~/deepcontrol HF_HUB_OFFLINE=1' >"$home/.bashrc"
   [ -z "${2:-}" ] || echo "export RAY_OVERRIDE_LABELS='{\"deepcontrol/role\": \"$2\"}'" >>"$home/.bashrc"
-  unshare --net --pid --mount --uts --fork --mount-proc bash -c "set -e; $(declare -f boot); boot $1" &
+  unshare --net --pid --mount --uts --fork --mount-proc bash -c "set -e; $(declare -f boot); boot $1" \
+    >"$work/host$1.log" 2>&1 &
   disown
   until init[$1]=$(pgrep -P $!); do sleep 0.1; done
   ip link add "port$1" type veth peer name eth0 netns "${init[$1]}"
@@ -130,7 +131,7 @@ take_down() {
   ray down "$CONFIG" --yes >"$work/down.log" 2>&1 </dev/null || fail "ray down: see down.log"
   say "ray down has returned"
   for n in 1 2 3; do
-    [ ! -d "/proc/${init[$n]}" ] || await 150 "nothing but sshd runs on host $n" idle $n
+    [ ! -d "/proc/${init[$n]}" ] || await 300 "nothing but sshd runs on host $n" idle $n
   done
 }
 
