@@ -12,6 +12,8 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from learner.samples import Sample
 
+QUERY_BLOCK = 256
+
 
 def shared_length(samples: Sequence[Sample]) -> int:
     """Leading tokens that all have in common. Each keeps the token that predicts its first sampled one."""
@@ -95,12 +97,21 @@ def packed_attention(
     for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
         if index and lengths[0]:
             k, v = torch.cat([keys[0], k], dim=2), torch.cat([values[0], v], dim=2)
-        new, total = q.shape[2], k.shape[2]
-        if not new:
-            continue
-        mask: torch.Tensor = causal_lower_right(new, total)
-        if sliding_window and total > sliding_window:
-            mask = torch.ones(new, total, dtype=torch.bool, device=q.device)
-            mask = mask.tril(total - new).triu(total - new - sliding_window + 1)
-        outputs.append(scaled_dot_product_attention(q, k, v, mask, scale=scaling))
+        # With a mask, the CPU's kernel computes every pair. Blocks of queries spare it most of the future.
+        end = k.shape[2] - q.shape[2]
+        blocks = q.split(QUERY_BLOCK, dim=2) if end and q.device.type == "cpu" else [q]
+        for block in blocks if q.shape[2] else []:
+            end += block.shape[2]
+            mask = _mask(block.shape[2], end, sliding_window, q.device)
+            outputs.append(
+                scaled_dot_product_attention(block, k[:, :, :end], v[:, :, :end], mask, scale=scaling)
+            )
     return torch.cat(outputs, dim=2).transpose(1, 2), None
+
+
+def _mask(new: int, total: int, window: int | None, device: torch.device) -> torch.Tensor:
+    """What the last `new` of `total` tokens may see."""
+    if not window or total <= window:
+        return causal_lower_right(new, total)
+    everything = torch.ones(new, total, dtype=torch.bool, device=device)
+    return everything.tril(total - new).triu(total - new - window + 1)

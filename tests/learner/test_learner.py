@@ -84,7 +84,8 @@ def plain_step(model, trajectories, s, perturb):
 
 @pytest.mark.parametrize(("pack_tokens", "recompute"), [(4096, False), (60, True)])
 @pytest.mark.parametrize("family", SHAPES)
-def test_packed_gradients_equal_plain_ones(tmp_path, family, pack_tokens, recompute):
+def test_packed_gradients_equal_plain_ones(tmp_path, monkeypatch, family, pack_tokens, recompute):
+    monkeypatch.setattr("learner.packing.QUERY_BLOCK", 7)
     model = make_model(tmp_path, family, **SHAPES[family])
     s = LearnerSettings(lr=0.1, mini_batch=3, epochs=2, lam=0.9, pack_tokens=pack_tokens, recompute=recompute)
     learner = Learner(Settings(model, learner=s, rollout=RolloutSettings(temperature=TEMPERATURE)), Ranks())
