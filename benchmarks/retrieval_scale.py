@@ -43,7 +43,8 @@ def measure_build(corpus: Path, out: Path, options: list[str]) -> dict[str, floa
 
 
 def measure_service(index: Path) -> dict[str, float]:
-    from retrieval_service.app import deploy, remove
+    from retrieval_service.app import deploy
+    from retrieval_service.serving import remove
 
     async def search(queries: list[str]) -> None:
         await asyncio.gather(*(retriever.search(query, 5) for query in queries))

@@ -4,11 +4,14 @@ import contextlib
 import logging
 import os
 import secrets
+import signal
 import site
 import sys
 import tempfile
+import threading
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import psutil
 
@@ -56,11 +59,20 @@ def connect(dashboard: bool = False) -> Iterator[None]:
         with _private_cluster(dashboard):
             yield
     else:
-        ray.init(logging_level=logging.ERROR)
+        _init()
         try:
             yield
         finally:
             _disconnect()
+
+
+def _init(**options: Any) -> None:
+    import ray
+
+    on_sigterm = signal.getsignal(signal.SIGTERM)
+    ray.init(logging_level=logging.ERROR, **options)
+    if on_sigterm is not None and threading.current_thread() is threading.main_thread():
+        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts after three seconds
 
 
 def _disconnect() -> None:
@@ -75,7 +87,6 @@ def _disconnect() -> None:
 
 @contextlib.contextmanager
 def _private_cluster(dashboard: bool) -> Iterator[None]:
-    import ray
 
     real_home = str(Path.home())
     others = set(psutil.Process().children(recursive=True))
@@ -89,10 +100,9 @@ def _private_cluster(dashboard: bool) -> Iterator[None]:
         try:
             os.environ["HOME"] = home
             try:
-                ray.init(
+                _init(
                     address="local",
                     include_dashboard=dashboard,
-                    logging_level=logging.ERROR,
                     runtime_env={"env_vars": {"HOME": real_home}},
                 )
             finally:

@@ -4,9 +4,9 @@ import json
 from pathlib import Path
 
 from safetensors import safe_open
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, GenerationConfig
 
-from actors.chat import Chat
+from actors.chat import Chat, load_tokenizer
 from actors.engine import longest_context
 from deepcontrol.agent.card import write_card
 from deepcontrol.files import replacing_folder
@@ -21,7 +21,7 @@ def checked_model(name: str, settings: Settings) -> str:
     if Path(name).is_dir():
         name = str(Path(name).resolve())
     try:
-        config, tokenizer = AutoConfig.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+        config, tokenizer = AutoConfig.from_pretrained(name), load_tokenizer(name)
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(
@@ -56,7 +56,7 @@ def export_model(weights: Weights, settings: Settings, folder: Path) -> None:
                 json.dumps({"metadata": size, "weight_map": places})
             )
         AutoConfig.from_pretrained(settings.model, dtype=settings.dtype).save_pretrained(draft)
-        tokenizer = AutoTokenizer.from_pretrained(settings.model)
+        tokenizer = load_tokenizer(settings.model)
         tokenizer.save_pretrained(draft)
         GenerationConfig(eos_token_id=sorted(Chat(tokenizer, settings.protocol).stop_tokens)).save_pretrained(
             draft

@@ -2,6 +2,7 @@
 
 import asyncio
 import secrets
+import threading
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
 from pathlib import Path
@@ -15,6 +16,7 @@ from deepcontrol_core.settings import RetrievalSettings
 from retrieval_service import client
 
 Result = TypeVar("Result")
+REMOVAL_SECONDS = 15
 
 
 class Job:
@@ -56,6 +58,9 @@ async def start_job(retrieval: RetrievalSettings, deadline: float) -> AsyncItera
             ray.kill(actor)
         await job.retriever.close()
         if retrieval.index:
-            from retrieval_service.app import remove
+            from retrieval_service.serving import remove
 
-            await asyncio.to_thread(remove, job.name)
+            # Not waited for without end: a signal to the whole process group has killed Serve as well.
+            removing = threading.Thread(target=remove, args=[job.name], daemon=True)
+            removing.start()
+            await asyncio.to_thread(removing.join, REMOVAL_SECONDS)

@@ -1,41 +1,29 @@
 """The Ray Serve application: replicas of the index and, if a port is given, an HTTP server in front."""
 
-import asyncio
-import logging
 import os
-import socket
 import time
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-import ray
 from ray import serve
-from ray._common.tls_utils import add_port_to_grpc_server
-from ray.serve._private import replica as serve_replica
 
 from deepcontrol_core.errors import RetrievalError, UserError
 from retrieval_service.calls import Method
 from retrieval_service.hardware import Hardware, share_cores
 from retrieval_service.local import LocalRetriever
 from retrieval_service.manifest import Manifest, read_manifest
+from retrieval_service.serving import (
+    COMMON,
+    HttpGateway,
+    behind_gateway,
+    nodes_with,
+    only_on,
+    remove,
+    start_serve,
+)
 
-QUIET = {"log_level": "WARNING", "enable_access_log": False}
 CORES = 4  # for each replica, where there are as many
-NODE_ID = "ray.io/node-id"
-
-
-def _listen_on_node_address(server: Any, address: str) -> int:
-    return add_port_to_grpc_server(server, f"{_bracketed(ray.util.get_node_ip_address())}:0")
-
-
-def _bracketed(host: str) -> str:
-    return f"[{host}]" if ":" in host else host
-
-
-# Each replica imports this module. Serve gives it a gRPC server on every interface, with no setting for
-# that, even where the cluster itself listens on loopback only.
-serve_replica.add_port_to_grpc_server = _listen_on_node_address
 
 
 class Replica:
@@ -62,46 +50,20 @@ class Replica:
             raise RetrievalError(self.refusal)
 
 
-class Gateway:
-    """Listens itself, and passes queries on in batches.
-
-    Serve's proxy would make an actor call for each request, and its port is fixed for the whole cluster.
-    """
+class Gateway(HttpGateway):
+    """Passes queries on in batches."""
 
     async def __init__(  # type: ignore[misc]
         self, replicas: Any, name: str, host: str, port: int, token_digest: bytes | None
     ) -> None:
         # `replicas` is there to make them part of the application; they are reached by its name.
-        import uvicorn
-
         from retrieval_service.http_api import create_api
         from retrieval_service.remote import ServeRetriever
 
         retriever = ServeRetriever(name, retries=2)
         retriever.slots = 32  # enough unanswered batches for the autoscaler to see a queue
         api = create_api(retriever, ServeRetriever(name, deadline=6, retries=0), token_digest)
-        config = uvicorn.Config(api, log_config=None, access_log=False, timeout_keep_alive=120, ws="none")
-        self.server = uvicorn.Server(config)
-        self.serving = asyncio.create_task(self.server.serve([_listen(host, port)]))
-
-    async def check_health(self) -> None:
-        if self.serving.done():
-            raise RuntimeError("The HTTP server stopped.")
-
-    async def __del__(self) -> None:  # Serve awaits it
-        if hasattr(self, "serving"):
-            self.server.should_exit = True
-            await asyncio.wait([self.serving], timeout=5)
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return listener
+        self.start(api, host, port)
 
 
 def deploy(
@@ -123,7 +85,7 @@ def deploy(
     `gpus` and `threads` are for each replica; `memory_gb` overrides the measured memory.
     """
     index, manifest = index.resolve(), read_manifest(index)
-    nodes = _nodes_with(index / manifest.data)
+    nodes = nodes_with(index / manifest.data)
     cores = [int(node["Resources"].get("CPU", 0)) for node in nodes]
     if gpus:
         room = sum(int(node["Resources"].get("GPU", 0)) // gpus for node in nodes)
@@ -139,23 +101,10 @@ def deploy(
     if not 1 <= replicas <= max_replicas:
         raise UserError(f"Replicas must be at least 1 and at most their maximum, {max_replicas}.")
 
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
-    serve.start(
-        proxy_location="Disabled",
-        logging_config={"log_level": "ERROR"},
-        # Serve's controller warns of its own use of a deprecated call.
-        controller_options={"runtime_env": {"env_vars": {"PYTHONWARNINGS": "ignore"}}},
-    )
-    if name in serve.status().applications:  # other jobs may be using it
-        raise UserError(
-            f"The cluster already runs {name!r}. Choose another name, or first stop it with "
-            f"`deepcontrol serve-retrieval --name {name} --stop`."
-        )
-    common = {"logging_config": QUIET, "max_constructor_retry_count": 5, "graceful_shutdown_wait_loop_s": 0.2}
-    holders = ",".join(node["NodeID"] for node in nodes)
+    start_serve(name)
     application = serve.deployment(
         Replica,
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "label_selector": {NODE_ID: f"in({holders})"}},
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "label_selector": only_on(nodes)},
         max_ongoing_requests=64,
         autoscaling_config={
             "min_replicas": replicas,
@@ -163,22 +112,14 @@ def deploy(
             "target_ongoing_requests": 8,
             "upscale_delay_s": 10,
         },
-        **common,
+        max_constructor_retry_count=5,
+        **COMMON,
     ).bind(index, manifest, Hardware(gpus, gpu_search, memory_gb), threads)
     address = name
     if port is not None:
         from retrieval_service.http_api import token_for
 
-        token_digest = token_for(host)
-        with _listen(host, port) as trial:
-            port = trial.getsockname()[1]
-        here = {NODE_ID: ray.get_runtime_context().get_node_id()}
-        gateway = serve.deployment(
-            Gateway, ray_actor_options={"num_cpus": 0, "label_selector": here}, **common
-        )
-        application = gateway.bind(application, name, host, port, token_digest)
-        reachable = ray.util.get_node_ip_address() if host in ("0.0.0.0", "::") else host
-        address = f"http://{_bracketed(reachable)}:{port}"
+        application, address = behind_gateway(Gateway, application, name, host, port, token_for(host))
     try:
         serve.run(application, name=name, route_prefix=None)
         answer = serve.get_deployment_handle("Replica", name).call.remote("ping", []).result()
@@ -190,23 +131,3 @@ def deploy(
             raise RetrievalError(f"The retrieval service did not start. {error}") from error
         raise
     return address
-
-
-def remove(name: str) -> bool:
-    """Stop an application, and say whether there was one of that name."""
-    if found := name in serve.status().applications:
-        serve.delete(name)
-    return found
-
-
-def _nodes_with(data: Path) -> list[dict[str, Any]]:
-    """The machines that see the index at this path: all of them, if the file system is shared."""
-    nodes = [node for node in ray.nodes() if node["Alive"]]
-    if len(nodes) == 1:
-        return nodes
-    exists = ray.remote(num_cpus=0)(lambda: data.is_dir())
-    checks = [exists.options(label_selector={NODE_ID: node["NodeID"]}).remote() for node in nodes]
-    holders = [node for node, holds in zip(nodes, ray.get(checks, timeout=120), strict=True) if holds]
-    if not holders:
-        raise UserError(f"No machine of the cluster has {data}. Copy the whole index there.")
-    return holders

@@ -46,12 +46,12 @@ def is_loopback(host: str) -> bool:
         return False
 
 
-def token_for(host: str) -> bytes | None:
+def token_for(host: str, variable: str = calls.TOKEN_VARIABLE) -> bytes | None:
     """The digest of the token that the service will demand; Serve stores its arguments in the clear."""
-    token = os.environ.get(calls.TOKEN_VARIABLE, "").strip()
+    token = os.environ.get(variable, "").strip()
     if not token and not is_loopback(host):
         raise UserError(
-            f"Listening on {host} needs a token. Set {calls.TOKEN_VARIABLE} to a secret, such as "
+            f"Listening on {host} needs a token. Set {variable} to a secret, such as "
             "the output of `openssl rand -hex 32`, here and for every client."
         )
     return digest(token) if token else None
@@ -72,7 +72,7 @@ def _token(request: Request) -> str:
         return ""
 
 
-class _Guard:
+class RequestGuard:
     """Turns a request away before its body is read."""
 
     def __init__(self, app: ASGIApp, token_digest: bytes | None) -> None:
@@ -106,7 +106,7 @@ def _within_limit(searches: Sequence[Search]) -> Sequence[Search]:
 def create_api(retriever: BatchedRetriever, probe: BatchedRetriever, token_digest: bytes | None) -> FastAPI:
     """`probe` reaches the same replicas, but gives up quickly."""
     api = FastAPI(title="DeepControl retrieval", version="1", description=DESCRIPTION, redoc_url=None)
-    api.add_middleware(_Guard, token_digest=token_digest)
+    api.add_middleware(RequestGuard, token_digest=token_digest)
 
     @api.exception_handler(UserError)
     @api.exception_handler(RetrievalError)

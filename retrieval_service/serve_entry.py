@@ -9,6 +9,7 @@ from ray import serve
 from retrieval_service import app
 from retrieval_service.hardware import Hardware
 from retrieval_service.manifest import read_manifest
+from retrieval_service.serving import QUIET
 
 
 class Arguments(BaseModel, extra="forbid"):
@@ -34,7 +35,7 @@ def build(arguments: Arguments) -> Any:
         ray_actor_options={"num_cpus": 0, "num_gpus": arguments.gpus, "label_selector": arguments.machines},
         max_ongoing_requests=64,
         max_constructor_retry_count=3,
-        logging_config=app.QUIET,
+        logging_config=QUIET,
     )
     hardware = Hardware(arguments.gpus, arguments.gpu_search, arguments.memory_gb)
     return deployment.bind(arguments.index, hardware, arguments.threads)

@@ -1,7 +1,6 @@
 """OpenAI's chat interface, on top of an agent. The steps are the reasoning, and the answer is the content."""
 
 import json
-import os
 import secrets
 import time
 from collections.abc import AsyncIterator, Callable
@@ -18,7 +17,7 @@ from deepcontrol.trajectories import turn_text
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.records import Turn
 from retrieval_service import calls
-from retrieval_service.http_api import _Guard, digest, is_loopback
+from retrieval_service.http_api import RequestGuard
 
 # Not the retriever's: who may ask questions need not be allowed to read the whole corpus.
 TOKEN_VARIABLE = "DEEPCONTROL_AGENT_TOKEN"
@@ -60,23 +59,13 @@ class Completion(BaseModel):
         return content
 
 
-def token_digest_for(host: str) -> bytes | None:
-    token = os.environ.get(TOKEN_VARIABLE, "").strip()
-    if not token and not is_loopback(host):
-        raise UserError(
-            f"Listening on {host} needs a token. Set {TOKEN_VARIABLE} to a secret, such as the output of "
-            "`openssl rand -hex 32`; clients send it as their API key."
-        )
-    return digest(token) if token else None
-
-
 def _error(status: int, message: str) -> dict[str, Any]:
     return {
         "error": {"message": message, "type": "invalid_request_error" if status < 500 else "server_error"}
     }
 
 
-class Guard(_Guard):
+class Guard(RequestGuard):
     """The retrieval service's checks, answered in OpenAI's shape."""
 
     def _refusal(self, request: Request) -> JSONResponse | None:

@@ -4,10 +4,9 @@ import asyncio
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from transformers import AutoTokenizer
 from transformers.utils.logging import disable_progress_bar
 
-from actors.chat import Chat
+from actors.chat import Chat, load_tokenizer
 from actors.engine import EngineOptions, Generation, start_engine
 from actors.episode import Episode, Guide, Policy
 from actors.policy import SampledPolicy
@@ -38,7 +37,7 @@ class Agent:
     def __init__(self, settings: Settings, engine: EngineOptions | None = None) -> None:
         disable_progress_bar()
         self.retriever = open_retriever(settings.retrieval)
-        self.chat = Chat(AutoTokenizer.from_pretrained(settings.model), settings.protocol)
+        self.chat = Chat(load_tokenizer(settings.model), settings.protocol)
         self.engine = start_engine(engine or _engine_here(settings))
         self._runner = asyncio.Runner()  # vLLM stays bound to the loop of its first request
 

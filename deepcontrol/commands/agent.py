@@ -64,23 +64,23 @@ def serve(
 ) -> None:
     """Serve the agent as an OpenAI-compatible chat endpoint: at RAY_ADDRESS to stay, else until Ctrl-C."""
     cluster.prepare_environment()
-    from deepcontrol.agent.chat_api import token_digest_for
+    from deepcontrol.agent.chat_api import TOKEN_VARIABLE
     from deepcontrol.agent.source import standalone_settings
+    from retrieval_service.http_api import token_for
 
     if stop:
         if cluster.is_private():
             raise UserError("--stop needs RAY_ADDRESS. Without it, the agent ends with its command.")
-        from retrieval_service.app import remove
+        from retrieval_service.serving import remove
 
         with cluster.connect():
             say(f"Stopped {name}." if remove(name) else f"The cluster runs no {name}.")
         return
-    token_digest_for(host)  # refused before the slow start
+    token_for(host, TOKEN_VARIABLE)  # refused before the slow start
     settings = standalone_settings(model, overrides or (), config)
     with cluster.connect():
         from deepcontrol.agent.app import deploy
 
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # Ray's own aborts after three seconds
         url = deploy(settings, name, host, port)
         print(json.dumps({"url": url, "name": name}) if as_json else url, flush=True)
         say(

@@ -177,7 +177,7 @@ def _stop(name: str) -> None:
     if cluster.is_private():
         raise UserError("--stop needs RAY_ADDRESS. Without it, the service ends with its command.")
     with cluster.connect():
-        from retrieval_service.app import remove
+        from retrieval_service.serving import remove
 
         if not remove(name):
             raise UserError(f"The cluster runs no {name!r}. Give the service's --name.")

@@ -1,8 +1,6 @@
 """An evaluation, from a model and questions to a folder of results."""
 
 import asyncio
-import signal
-import threading
 from collections.abc import Sequence
 from contextlib import AbstractAsyncContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -76,10 +74,7 @@ def evaluate(
             index = evaluation.path / f"index-{digest(setup['retrieval'])[:8]}"
             settings = replace(settings, retrieval=indexed(settings.retrieval, index))
             runner = runners.at_endpoint(settings, endpoint) if endpoint else runners.on_cluster(settings)
-            on_sigterm = signal.getsignal(signal.SIGTERM)
             with nullcontext() if endpoint else cluster.connect():
-                if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-                    signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own aborts after three seconds
                 failures = asyncio.run(_run_all(runner, pending, settings.protocol, evaluation))
         labelled = labelled_datasets(read_lines(evaluation.trajectories))
         rows = enumerate(read_lines(evaluation.trajectories), 1)

@@ -86,8 +86,8 @@ def test_the_serve_config_builds_a_service_that_answers(ray_cluster, tmp_path):
     from ray.serve.schema import ServeDeploySchema
 
     from retrieval_service import serve_entry
-    from retrieval_service.app import remove
     from retrieval_service.client import connect
+    from retrieval_service.serving import remove
 
     (config,) = ServeDeploySchema.model_validate(read("deploy/retrieval.yaml")).applications
     assert config.import_path == f"{serve_entry.__name__}:build"

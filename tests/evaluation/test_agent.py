@@ -88,7 +88,7 @@ def test_a_model_brings_its_protocol_and_nothing_of_its_machine(tiny_model, inde
 
 def test_the_openai_client_talks_to_the_served_agent(smoke_run, question, answer, monkeypatch):
     from deepcontrol.agent.app import deploy
-    from retrieval_service.app import remove
+    from retrieval_service.serving import remove
 
     monkeypatch.setenv(TOKEN_VARIABLE, "secret")
     url = deploy(standalone_settings(str(smoke_run.path), ["threads=1"]), "test-agent", port=0)

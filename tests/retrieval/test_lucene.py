@@ -40,7 +40,8 @@ def test_lucene_scores_as_the_embedded_engine_does(corpus, make_index, capfd):
 
 
 def test_an_interrupted_lucene_build_resumes_and_is_served(ray_cluster, corpus, tmp_path, monkeypatch):
-    from retrieval_service.app import deploy, remove
+    from retrieval_service.app import deploy
+    from retrieval_service.serving import remove
 
     monkeypatch.setattr(lucene, "STEP", 200)
     counts = []

@@ -14,10 +14,11 @@ import requests
 from fastapi.testclient import TestClient
 
 from deepcontrol_core.errors import UserError
-from retrieval_service.app import deploy, remove
+from retrieval_service.app import deploy
 from retrieval_service.calls import MAX_BODY_BYTES, MAX_ITEMS, TOKEN_VARIABLE
 from retrieval_service.client import connect, open_local
 from retrieval_service.http_api import create_api
+from retrieval_service.serving import remove
 
 TOKEN = {"Authorization": "Bearer sesame"}
 
