@@ -13,12 +13,13 @@ from typer.testing import CliRunner
 import deepcontrol
 from deepcontrol.agent.answer import Answer
 from deepcontrol.agent.card import write_card
-from deepcontrol.agent.chat_api import TOKEN_VARIABLE, create_api, token_digest_for
+from deepcontrol.agent.chat_api import TOKEN_VARIABLE, create_api
 from deepcontrol.agent.source import agent_settings, standalone_settings
 from deepcontrol.cli import app
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.records import Shown, Turn
+from retrieval_service.http_api import token_for
 from tests.evaluation.scripted import read_rows
 from tests.support import make_trajectory
 
@@ -130,9 +131,9 @@ def test_the_openai_client_talks_to_the_served_agent(smoke_run, question, answer
 
 def test_without_a_token_it_serves_loopback_only(monkeypatch):
     monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
-    assert token_digest_for("127.0.0.1") is None
+    assert token_for("127.0.0.1", TOKEN_VARIABLE) is None
     with pytest.raises(UserError, match=TOKEN_VARIABLE):
-        token_digest_for("0.0.0.0")
+        token_for("0.0.0.0", TOKEN_VARIABLE)
     refused = TestClient(create_api(None, "agent", None)).get("/v1/models")  # its Host is not loopback
     assert refused.status_code == 403 and TOKEN_VARIABLE in refused.json()["error"]["message"]
 
