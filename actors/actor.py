@@ -23,7 +23,7 @@ def _restart_with_the_engine() -> Iterator[None]:
         os._exit(1)  # Ray starts this actor again, and sends it the calls that were lost
 
 
-@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3, max_concurrency=100_000)
+@ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=8, max_concurrency=100_000)
 class RolloutActor:
     def __init__(
         self, settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None

@@ -16,7 +16,7 @@ from deepcontrol_core.settings import ControlSettings
 
 def start_controllers(settings: ControlSettings, retriever: Retriever, names: Sequence[str]) -> list[Any]:
     """Being stateless, a lost replica simply restarts, and its calls are tried again."""
-    actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=3)(UtilityController)
+    actor = ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=8)(UtilityController)
     return [actor.options(name=name).remote(settings, retriever) for name in names]
 
 

@@ -1,7 +1,9 @@
 """Starts a job's actors and its retrieval service, and ends them."""
 
 import asyncio
+import hashlib
 import secrets
+import socket
 import threading
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import asynccontextmanager
@@ -22,12 +24,17 @@ REMOVAL_SECONDS = 15
 class Job:
     """Owns what it starts. Its name prefixes each actor's in the dashboard."""
 
-    def __init__(self, retrieval: RetrievalSettings, deadline: float) -> None:
+    def __init__(self, retrieval: RetrievalSettings, deadline: float, folder: Path | None = None) -> None:
         self.name = f"deepcontrol-{secrets.token_hex(3)}"
+        # A killed job leaves its service on the cluster. Named after the locked folder, it is found again.
+        place = hashlib.sha256(f"{socket.gethostname()}:{folder}".encode()).hexdigest()[:12]
+        self.service = f"deepcontrol-{place}" if folder else self.name
         self.retrieval = retrieval
         self.deadline = deadline
         self.actors: list[Any] = []
-        self.retriever: Retriever = client.connect(retrieval.address or self.name, encoder=retrieval.encoder)
+        self.retriever: Retriever = client.connect(
+            retrieval.address or self.service, encoder=retrieval.encoder
+        )
 
     async def call(self, what: str, call: Awaitable[Result]) -> Result:
         """An actor's answer, or an error that says which actor failed at what."""
@@ -42,15 +49,19 @@ class Job:
         """Deploys a private service unless there is an address, and waits for an answer."""
         if self.retrieval.index:
             from retrieval_service.app import deploy
+            from retrieval_service.serving import remove
 
-            await asyncio.to_thread(deploy, Path(self.retrieval.index), name=self.name)
+            await asyncio.to_thread(remove, self.service)
+            await asyncio.to_thread(deploy, Path(self.retrieval.index), name=self.service)
         if self.retrieval.index or self.retrieval.address:
             await self.retriever.search("ready", 1)
 
 
 @asynccontextmanager
-async def start_job(retrieval: RetrievalSettings, deadline: float) -> AsyncIterator[Job]:
-    job = Job(retrieval, deadline)
+async def start_job(
+    retrieval: RetrievalSettings, deadline: float, folder: Path | None = None
+) -> AsyncIterator[Job]:
+    job = Job(retrieval, deadline, folder)
     try:
         yield job
     finally:
@@ -61,6 +72,6 @@ async def start_job(retrieval: RetrievalSettings, deadline: float) -> AsyncItera
             from retrieval_service.serving import remove
 
             # Not waited for without end: a signal to the whole process group has killed Serve as well.
-            removing = threading.Thread(target=remove, args=[job.name], daemon=True)
+            removing = threading.Thread(target=remove, args=[job.service], daemon=True)
             removing.start()
             await asyncio.to_thread(removing.join, REMOVAL_SECONDS)

@@ -167,7 +167,9 @@ def timed(metrics: dict[str, Any], phase: str) -> Iterator[None]:
 async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Trainer]:
     """A trainer whose actors are up, with the base model's weights. Needs a cluster."""
     await check.require_reachable(inputs.settings)
-    async with start_job(inputs.settings.retrieval, inputs.settings.train.deadline) as job:
+    async with start_job(
+        inputs.settings.retrieval, inputs.settings.train.deadline, journal.folder.path
+    ) as job:
         trainer = Trainer(inputs, journal, job)
         say(check.describe_layout(trainer.layout))
         journal.require_room(estimate_memory(trainer.settings, trainer.layout.ranks).checkpoint)

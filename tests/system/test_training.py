@@ -4,12 +4,15 @@ import json
 import os
 import shutil
 import signal
+import subprocess
+import sys
 from statistics import fmean
 
 import psutil
 import pytest
 import ray
 import torch
+from ray import serve
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -126,7 +129,7 @@ def test_a_run_survives_kills_and_ends_as_an_unbroken_one(smoke_run, s3_bucket, 
     shutil.copytree(smoke_run.path, first, ignore=shutil.ignore_patterns("checkpoints", "model"))
 
     async def script(trainer):
-        name = trainer.job.name
+        name = trainer.job.service
         victims = {
             1: "ray::RolloutActor",
             2: "ray::UtilityController",
@@ -146,3 +149,19 @@ def test_a_run_survives_kills_and_ends_as_an_unbroken_one(smoke_run, s3_bucket, 
     assert sorted(file.stem for file in resumed.trajectories.iterdir()) == ["step-000005", "step-000006"]
     assert episodes(resumed, 6) == episodes(smoke_run, 6)
     torch.testing.assert_close(weights(resumed.model), weights(smoke_run.model), atol=0, rtol=0)
+
+
+def test_a_killed_driver_resumes_and_clears_away_its_service(smoke_run, tmp_path):
+    shutil.copytree(smoke_run.path, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "model"))
+    command = [sys.executable, "-m", "deepcontrol", "train", "smoke", "--out", tmp_path / "run"]
+    environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+    services = set(serve.status().applications)
+    with subprocess.Popen(command, env=environment, stderr=subprocess.PIPE, text=True) as driver:
+        reached = any(line.startswith("Step 4/") for line in driver.stderr)
+        driver.kill()
+    assert reached
+
+    resumed = train(smoke(), tmp_path / "run")
+    assert [row["step"] for row in resumed.read_metrics()] == [1, 2, 3, 4, 5, 6]
+    torch.testing.assert_close(weights(resumed.model), weights(smoke_run.model), atol=0, rtol=0)
+    assert set(serve.status().applications) == services
