@@ -121,7 +121,7 @@ class ControlSettings(Section):
     stop_below: float = setting(0.2, "Stop when the last steps all had less utility than this.")
     stop_window: int = setting(1, "How many steps that takes.", ge=1)
     stop_gold_above: float | None = setting(
-        None, "Stop only if the gold score has been above this, so that the answer is within reach."
+        -1.0, "Stop only if the gold score has been above this, so that the answer is within reach."
     )
     continue_above: float = setting(0.25, "Continue when the last steps all had at least this utility...")
     continue_gold_below: float = setting(-2.0, "...and the gold score is still at most this.")
