@@ -34,7 +34,7 @@ LEARNING = [
     "learner.entropy=0",
     "learner.kl=0",
     "learner.mini_batch=16",
-    "train.steps=22",
+    "train.steps=36",
     "train.questions=32",
     "train.checkpoint_every=100",
     "data.validation_limit=4",
@@ -57,7 +57,7 @@ def episodes(run, step):
 def reward_gain(run):
     rewards = [row["reward"] for row in run.read_metrics()]
     print(rewards)
-    return fmean(rewards[-3:]) - fmean(rewards[:2])
+    return fmean(rewards[len(rewards) * 3 // 4 :]) - fmean(rewards[:2])
 
 
 def test_the_smoke_run_leaves_metrics_checkpoints_and_a_model(smoke_run, tmp_path):
