@@ -47,7 +47,7 @@ def main() -> None:
     arguments = parser.parse_args()
     settings = load_settings(None, [item for item in arguments.runs if "=" in item]).control
     folders = [RunFolder(Path(item)) for item in arguments.runs if "=" not in item]
-    files = [file for folder in folders for file in sorted(folder.trajectories.glob("*.jsonl"))]
+    files = [file for folder in folders for file in folder.trajectory_files()]
     rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     rows = [row for row in rows if row["supporting_ids"] and row["mode"] != "autonomous"]
     if not rows:

@@ -4,6 +4,7 @@ import asyncio
 import random
 from pathlib import Path
 from tempfile import TemporaryDirectory
+from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from deepcontrol import cluster
@@ -14,6 +15,9 @@ from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.scores import contains_answer, normalize
 from deepcontrol_core.settings import Settings
 
+if TYPE_CHECKING:
+    from learner.memory import Memory
+
 SAMPLE, QUICK_SAMPLE = 500, 64  # questions searched for by `check`, and at the start of `train`
 REACH_SECONDS = 30
 
@@ -21,15 +25,17 @@ REACH_SECONDS = 30
 def check(settings: Settings) -> list[str]:
     """The findings. Anything that would stop the run is raised instead."""
     cluster.prepare_environment()
+    from learner.memory import estimate_memory
     from retrieval_service.client import connect, open_local
 
     async def on_cluster(inputs: Inputs) -> list[str]:
         retrieval, layout = inputs.settings.retrieval, cluster_layout(inputs.settings)
         await require_reachable(inputs.settings)
+        memory = estimate_memory(layout.settings, layout.ranks)
         address = retrieval.address or "none"
         retriever = open_local(Path(retrieval.index)) if retrieval.index else connect(address)
         try:
-            return [describe_layout(layout), *await describe_data(inputs, retriever, SAMPLE)]
+            return [describe_layout(layout, memory), *await describe_data(inputs, retriever, SAMPLE)]
         finally:
             await retriever.close()
 
@@ -87,11 +93,8 @@ def _problem_here(folder: str | None, retriever: Retriever | None) -> str | None
     return None
 
 
-def describe_layout(layout: Layout) -> str:
-    from learner.memory import estimate_memory
-
+def describe_layout(layout: Layout, memory: "Memory") -> str:
     settings = layout.settings
-    memory = estimate_memory(settings, layout.ranks)
     return (
         f"{layout.workers} rollout worker(s) on {layout.engine.kind} and {layout.ranks} learner rank(s), "
         f"{settings.device}, {settings.dtype}. A rank needs about {memory.total / 1e9:.1f} GB: "

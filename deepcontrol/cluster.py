@@ -48,7 +48,7 @@ def prepare_environment() -> None:
 
 
 @contextlib.contextmanager
-def connect(dashboard: bool = False) -> Iterator[None]:
+def connect() -> Iterator[None]:
     """Ray, for the length of the block. Inside another such block, it is the same connection."""
     prepare_environment()
     import ray
@@ -56,7 +56,7 @@ def connect(dashboard: bool = False) -> Iterator[None]:
     if ray.is_initialized():
         yield
     elif is_private():
-        with _private_cluster(dashboard):
+        with _private_cluster():
             yield
     else:
         _init()
@@ -86,7 +86,7 @@ def _disconnect() -> None:
 
 
 @contextlib.contextmanager
-def _private_cluster(dashboard: bool) -> Iterator[None]:
+def _private_cluster() -> Iterator[None]:
 
     real_home = str(Path.home())
     others = set(psutil.Process().children(recursive=True))
@@ -102,7 +102,7 @@ def _private_cluster(dashboard: bool) -> Iterator[None]:
             try:
                 _init(
                     address="local",
-                    include_dashboard=dashboard,
+                    include_dashboard=False,
                     runtime_env={"env_vars": {"HOME": real_home}},
                 )
             finally:

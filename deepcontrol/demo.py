@@ -52,7 +52,7 @@ def run_demo(settings: Settings, out: Path) -> Iterator[str]:
 
 def _example(folder: RunFolder) -> dict[str, Any] | None:
     """The scored episode that shows the most: guidance first, then success, then more than one search."""
-    files = sorted(folder.trajectories.glob("*.jsonl"))
+    files = folder.trajectory_files()
     rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
     scored = [row for row in rows if row["mode"] != "autonomous" and row["steps"]]
     return max(

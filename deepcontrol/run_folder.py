@@ -92,6 +92,10 @@ class RunFolder:
         text = self.metrics.read_text() if self.metrics.exists() else ""
         return [json.loads(line) for line in text.split("\n")[:-1]]  # a crash may have cut the last line
 
+    def trajectory_files(self) -> list[Path]:
+        """One for each step, in order."""
+        return sorted(self.trajectories.glob("step-*.jsonl"))
+
     def texts(self) -> dict[str, str]:
         """What each checkpoint also holds, so that a run can resume where this folder does not exist."""
         return {file.name: file.read_text(encoding="utf-8") for file in (self.config, self.metrics)}
@@ -99,7 +103,7 @@ class RunFolder:
     def rewind(self, checkpoints: Checkpoints, step: int) -> None:
         """Forgets the steps after a checkpoint, which are about to run again."""
         replace_text(self.metrics, checkpoints.text(step, self.metrics.name) if step else "")
-        for file in self.trajectories.glob("step-*.jsonl"):
+        for file in self.trajectory_files():
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
 

@@ -171,8 +171,9 @@ async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Train
         inputs.settings.retrieval, inputs.settings.train.deadline, journal.folder.path
     ) as job:
         trainer = Trainer(inputs, journal, job)
-        say(check.describe_layout(trainer.layout))
-        journal.require_room(estimate_memory(trainer.settings, trainer.layout.ranks).checkpoint)
+        memory = estimate_memory(trainer.settings, trainer.layout.ranks)
+        say(check.describe_layout(trainer.layout, memory))
+        journal.require_room(memory.checkpoint)
 
         async def start_learner() -> None:
             if trainer.layout.learner_options.get("num_gpus", 1) < 1:

@@ -70,7 +70,7 @@ def spread(items: Sequence[Item], count: int) -> list[Item]:
 
 
 def _run(folder: RunFolder, name: str, share: int) -> Run:
-    settings, files = folder.settings(), spread(sorted(folder.trajectories.glob("step-*.jsonl")), STEPS)
+    settings, files = folder.settings(), spread(folder.trajectory_files(), STEPS)
     read = {
         int(file.stem.removeprefix("step-")): [
             row for row in islice(read_lines(file), STEP_EPISODES) if row["end"] != "retrieval_failed"
