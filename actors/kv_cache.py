@@ -1,11 +1,17 @@
-"""Keys and values for the transformers engine: one buffer a sequence, and a prefix cache of finished ones."""
+"""Keys and values for the transformers engine: one buffer a sequence, and a prefix cache of them."""
 
+from bisect import bisect_left, insort
 from collections.abc import Sequence
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+
+Tokens = str  # a character for each token id: strings slice, hash and compare at the speed of memory
+
+
+def as_tokens(ids: Sequence[int]) -> Tokens:
+    return "".join(map(chr, ids))
 
 
 class Context:
@@ -61,32 +67,49 @@ def cached_attention(
     return torch.cat(outputs, dim=2).transpose(1, 2), None
 
 
-def common_length(first: np.ndarray, second: np.ndarray) -> int:
-    length = min(len(first), len(second))
-    differs = first[:length] != second[:length]
-    return int(differs.argmax()) if differs.any() else length
+def common_length(first: Tokens, second: Tokens) -> int:
+    return bisect_left(
+        range(min(len(first), len(second))), True, key=lambda last: first[: last + 1] != second[: last + 1]
+    )
 
 
 class PrefixCache:
-    """Finished sequences, least recently used first, within a budget of bytes."""
+    """Sequences that have been read, within a budget of bytes. None is a prefix of another."""
 
     def __init__(self, budget: int) -> None:
         self.budget = budget
-        self.entries: list[tuple[np.ndarray, torch.Tensor]] = []
+        self.size = 0
+        self.buffers: dict[Tokens, torch.Tensor] = {}  # least recently used first
+        self.order: list[Tokens] = []  # sorted, so that a sequence's closest match is next to its place
 
-    def longest(self, tokens: np.ndarray) -> torch.Tensor | None:
+    def longest(self, tokens: Tokens) -> torch.Tensor | None:
         """The keys and values of as much of `tokens` as any entry starts with."""
-        if not self.entries:
+        if not self.order:
             return None
-        lengths = [common_length(tokens, known) for known, _ in self.entries]
-        best = int(np.argmax(lengths))
-        self.entries.append(self.entries.pop(best))
-        return self.entries[-1][1][..., : lengths[best], :]
+        length, best = self._closest(tokens)
+        self.buffers[best] = self.buffers.pop(best)
+        return self.buffers[best][..., :length, :]
 
     def add(self, tokens: Sequence[int], context: Context) -> None:
-        new = np.array(tokens[: context.length])
-        self.entries = [entry for entry in self.entries if common_length(new, entry[0]) < len(entry[0])]
-        self.entries.append((new, context.buffer))
-        excess = sum(buffer.nbytes for _, buffer in self.entries) - self.budget
-        while excess > 0:
-            excess -= self.entries.pop(0)[1].nbytes
+        new = as_tokens(tokens[: context.length])
+        if self.order:
+            length, closest = self._closest(new)
+            if length == len(new):
+                return
+            if length == len(closest):
+                self._remove(closest)
+        insort(self.order, new)
+        self.buffers[new] = context.buffer
+        self.size += context.buffer.nbytes
+        while self.size > self.budget:
+            self._remove(next(iter(self.buffers)))
+
+    def _closest(self, tokens: Tokens) -> tuple[int, Tokens]:
+        place = bisect_left(self.order, tokens)
+        return max(
+            (common_length(tokens, known), known) for known in self.order[max(place - 1, 0) : place + 1]
+        )
+
+    def _remove(self, tokens: Tokens) -> None:
+        del self.order[bisect_left(self.order, tokens)]
+        self.size -= self.buffers.pop(tokens).nbytes

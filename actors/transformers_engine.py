@@ -18,7 +18,7 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 
 from actors.chat import load_tokenizer
 from actors.engine import EngineOptions, Generation, Sampling
-from actors.kv_cache import Context, PrefixCache, cached_attention, common_length
+from actors.kv_cache import Context, PrefixCache, as_tokens, cached_attention
 
 AttentionInterface.register("deepcontrol_cached", cached_attention)
 
@@ -37,7 +37,7 @@ class Job:
     context: Context = field(init=False)
 
     def __post_init__(self) -> None:
-        self.prompt = np.array(self.tokens[: self.start])
+        self.reusable = as_tokens(self.tokens[: self.start - 1])  # the last one must run, to give logits
         self.random = np.random.default_rng(self.sampling.seed if self.sampling else 0)
 
     @property
@@ -72,14 +72,14 @@ class TransformersEngine:
     async def load(self, files: Sequence[Path]) -> None:
         if self.loop and not self.loop.done():
             await self.loop  # a cancelled request's last pass would put old keys back in the cache
-        self.cache.entries.clear()
+        self.close()
         with torch.no_grad():
             for file in files:
                 for name, tensor in load_file(file).items():
                     self.model.get_parameter(name).copy_(tensor)
 
     def close(self) -> None:
-        self.cache.entries.clear()
+        self.cache = PrefixCache(self.cache.budget)
 
     async def _submit(self, tokens: list[int], start: int, sampling: Sampling | None) -> Job:
         job = Job(tokens, start, sampling, asyncio.get_running_loop().create_future())
@@ -130,23 +130,25 @@ class TransformersEngine:
         finished = []
         for job, count, rows in zip(jobs, counts, logits.float().cpu().split(wanted), strict=True):
             job.context.length += count
-            if self._advance(job, rows) or job.done.cancelled():
-                self.cache.add(job.tokens, job.context)
+            if is_over := self._advance(job, rows) or job.done.cancelled():
                 finished.append(job)
+            if is_over or count > 1:  # others may be waiting for the context that it has just read
+                self.cache.add(job.tokens, job.context)
         return finished
 
     def _admit(self) -> None:
         tokens = len(self.running)
         held = sum(job.context.buffer.nbytes for job in self.running)
-        admitted: list[np.ndarray] = []
+        coming = set()
         for job in list(self.waiting):
             if tokens >= PASS_TOKENS or held > self.cache.budget:
                 break
-            reusable = job.prompt[:-1]  # the last one must run, to give logits
-            known = self._longest_known(reusable)
+            known = self.cache.longest(job.reusable)
             length = 0 if known is None else known.shape[-2]
-            if any(common_length(reusable, other) >= length + WORTH_WAITING for other in admitted):
-                continue
+            if len(job.reusable) >= length + WORTH_WAITING:
+                if (start := job.reusable[: length + WORTH_WAITING]) in coming:
+                    continue
+                coming.add(start)
             capacity = len(job.tokens) + (job.sampling.max_tokens if job.sampling else 0)
             shape = (*self.cache_shape, capacity, self.head_size)
             job.context = Context(
@@ -156,17 +158,8 @@ class TransformersEngine:
                 job.context.buffer[..., :length, :] = known
             self.waiting.remove(job)
             self.running.append(job)
-            admitted.append(reusable)
             tokens += len(job.unread)
             held += job.context.buffer.nbytes
-
-    def _longest_known(self, tokens: np.ndarray) -> torch.Tensor | None:
-        known = self.cache.longest(tokens)
-        for job in self.running:
-            length = common_length(tokens, job.prompt[: job.context.length])
-            if length > (0 if known is None else known.shape[-2]):
-                known = job.context.buffer[..., :length, :]
-        return known
 
     def _advance(self, job: Job, logits: torch.Tensor) -> bool:
         """Takes a pass's logits for one job; returns whether it is finished."""
