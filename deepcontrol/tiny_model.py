@@ -31,9 +31,14 @@ SHAPE = {
 
 
 def write_tiny_model(
-    folder: Path, texts: Iterable[str], seed: int = 0, family: str = "llama", **shape: Any
+    folder: Path,
+    texts: Iterable[str],
+    seed: int = 0,
+    family: str = "llama",
+    phrases: Iterable[str] = (),
+    **shape: Any,
 ) -> None:
-    """`texts` shape the vocabulary; any other text still encodes, byte by byte."""
+    """`texts` shape the vocabulary, and each of `phrases` is one token. Any other text encodes too."""
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     tokenizer.decoder = decoders.ByteLevel()
@@ -42,7 +47,7 @@ def write_tiny_model(
     trainer = trainers.BpeTrainer(vocab_size=640, initial_alphabet=alphabet, show_progress=False)
     tokenizer.train_from_iterator([*texts, *wording * 50], trainer)
     tokenizer.add_special_tokens(SPECIAL_TOKENS)
-    tokenizer.add_tokens([f"<{slash}{tag}>" for tag in TAGS for slash in ("", "/")])
+    tokenizer.add_tokens([f"<{slash}{tag}>" for tag in TAGS for slash in ("", "/")] + list(phrases))
     wrapped = PreTrainedTokenizerFast(
         tokenizer_object=tokenizer, eos_token="<|end|>", chat_template=CHAT_TEMPLATE
     )

@@ -1,0 +1,14 @@
+# What the arms of `benchmarks.learning` have in common.
+device: cpu
+dtype: float32
+protocol:
+  top_k: 2
+  max_turns: 13
+  turn_tokens: 16
+  observation_tokens: 96
+  episode_tokens: 768
+  templates: {prompt: "{question}", reminder: "{problem}"}
+warm_start: {episodes: 16000, epochs: 2, batch: 8, lr: 5.0e-3}
+learner: {lr: 1.0e-3, critic_lr: 2.0e-3, mini_batch: 32}
+control: {monitor: 0}
+train: {steps: 50, questions: 32}

@@ -1,0 +1,73 @@
+"""One run of the learning benchmark: training from the warm start, scored on held-out questions as it goes."""
+
+import time
+from collections import Counter
+from collections.abc import Sequence
+from typing import Any
+
+from actors.worker import RolloutWorker
+from benchmarks.learning_start import Start
+from benchmarks.local import publish, run_episodes, start_worker
+from controller.schedule import Schedule
+from deepcontrol.batches import evaluation_requests, step_requests
+from deepcontrol.metrics import answer_metrics, mean, step_metrics
+from deepcontrol_core.records import Question, Trajectory
+from deepcontrol_core.settings import Settings
+from learner.learner import Learner
+from learner.ranks import Ranks
+
+POINTS = 5  # evaluations after the start
+CURVE_QUESTIONS, FINAL_QUESTIONS = 150, 400
+
+
+class Run:
+    def __init__(self, start: Start, settings: Settings) -> None:
+        self.start, self.settings = start, settings
+        self.retriever = start.retriever(settings.retrieval.retriever)
+        self.worker: RolloutWorker = start_worker(settings, self.retriever)
+        self.learner = Learner(settings, Ranks())
+        self.schedule = Schedule(settings.control, settings.train.steps, settings.seed)
+        self.steps: list[dict[str, Any]] = []
+
+    async def train(self, held_out: Sequence[Question]) -> dict[str, Any]:
+        train, seconds = self.settings.train, 0.0
+        curve = [{"episodes": 0, "seconds": 0} | await self.score(held_out[:CURVE_QUESTIONS], 0)]
+        for step in range(1, train.steps + 1):
+            began = time.process_time()
+            self.steps.append(await self.step(step))
+            seconds += time.process_time() - began
+            if step * POINTS % train.steps == 0:
+                questions = held_out[: FINAL_QUESTIONS if step == train.steps else CURVE_QUESTIONS]
+                spent = {"episodes": step * train.questions * train.samples, "seconds": seconds}
+                curve.append(spent | await self.score(questions, step))
+        # Withdrawing control lowers the training reward, so collapse is judged without control.
+        scores = [point["em"] for point in curve]
+        return {
+            "curve": curve,
+            "collapsed": scores[-1] < max(scores) / 2,
+            "malformed": mean(step["violations"] for step in self.steps),
+            "steps": self.steps,
+        }
+
+    async def step(self, step: int) -> dict[str, Any]:
+        requests = step_requests(self.start.train, self.settings, self.schedule, step, step - 1)
+        self.episodes = await run_episodes(self.worker, requests)
+        metrics = self.learner.step(self.episodes)
+        await publish(self.learner, self.worker, step)
+        return metrics | step_metrics(self.episodes, self.settings.reward)
+
+    async def score(self, questions: Sequence[Question], version: int) -> dict[str, Any]:
+        self.worker.retriever = self.start.retriever(self.settings.retrieval.retriever, held_out=True)
+        episodes = self.scored = await run_episodes(self.worker, evaluation_requests(questions, version))
+        self.worker.retriever = self.retriever
+        kinds = Counter(question.data_source for question in questions)
+        by_hops = {
+            kind: answer_metrics([t for t in episodes if t.request.question.data_source == kind])["em"]
+            for kind in sorted(kinds)
+        }
+        return answer_metrics(episodes) | by_hops | {"evidence_tokens": mean(map(evidence_tokens, episodes))}
+
+
+def evidence_tokens(trajectory: Trajectory) -> int:
+    """All that the episode was sent after its prompt."""
+    return int((~trajectory.sampled[trajectory.turns[0].start :]).sum())
