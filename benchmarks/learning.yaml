@@ -8,7 +8,7 @@ protocol:
   observation_tokens: 96
   episode_tokens: 768
   templates: {prompt: "{question}", reminder: "{problem}"}
-warm_start: {episodes: 16000, epochs: 2, batch: 8, lr: 5.0e-3}
-learner: {lr: 1.0e-3, critic_lr: 2.0e-3, mini_batch: 32}
+warm_start: {episodes: 20000, epochs: 2, batch: 8, lr: 4.0e-3}
+learner: {lr: 3.0e-4, critic_lr: 1.0e-3, mini_batch: 16}
 control: {monitor: 0}
-train: {steps: 50, questions: 32}
+train: {steps: 30, questions: 32}

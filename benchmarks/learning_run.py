@@ -1,4 +1,4 @@
-"""One run of the learning benchmark: training from the warm start, scored on held-out questions as it goes."""
+"""One run of the learning benchmark: from the warm start, scored on held-out questions as it goes."""
 
 import time
 from collections import Counter

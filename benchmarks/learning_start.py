@@ -1,9 +1,12 @@
 """What every arm of the learning benchmark starts from: a world, and a model that knows only the format.
 
 The model is trained from scratch on a wanderer's episodes. The wanderer searches for a name that it has seen,
-opens ids at random, stops at random, and obeys control messages that are random too. It answers with the
-last fact of the kind that was asked for, or else with the last fact. So the model can read and obey, and
-nothing has told it when to stop or what to open.
+opens ids and stops by chance, and obeys control messages that are random too. It answers with the last fact
+of the kind that was asked for, or else with the last fact. So the model can read and obey, and nothing has
+told it when to stop or what to open.
+
+Half of the wanderer's choices follow a habit, drawn blindly for each wording of a question and kind of fact
+last read. Habits are right only by luck, but they make the model tell situations apart, as pretraining does.
 """
 
 import asyncio
@@ -12,6 +15,7 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import TypeVar
 
 from actors.chat import Chat, load_tokenizer
 from actors.engine import Generation
@@ -34,11 +38,14 @@ from learner.ranks import Ranks
 from retrieval_service.build import build_index
 from retrieval_service.client import open_local
 from retrieval_service.local import LocalRetriever
+from retrieval_service.manifest import DEFAULT_ENCODER
 
+Option = TypeVar("Option")
 CONFIG = Path(__file__).with_name("learning.yaml")
 PEOPLE, HOPS = 500, 3
-SHAPE = {"num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
-AFTER_READING = {"answer": 0.4, "search": 0.45, "expand": 0.15}
+SHAPE = {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
+AFTER_READING = ["answer", "answer", "answer", "search", "search", "search", "expand"]
+HABIT_RATE = 0.5
 GUIDANCE_RATE = 0.3  # of the chances in a guided episode
 
 
@@ -86,12 +93,11 @@ class Wanderer(Guide):
         if last.guidance or episode.turns_left == 1:
             kind = "search" if last.guidance == Guidance("continue") else "answer"
         elif any(item.corpus_id for item in last.shown):
-            choices = {kind: p for kind, p in AFTER_READING.items() if self.listed or kind != "expand"}
-            (kind,) = self.random.choices(list(choices), list(choices.values()))
+            kind = self._choose([kind for kind in AFTER_READING if self.listed or kind != "expand"])
         else:
             kind = "expand"
         if kind == "expand":
-            return Action("expand", ids=(self.random.choice(self.listed),))
+            return Action("expand", ids=(self._choose(self.listed),))
         if kind == "search":
             leads = [self.facts[fact] for fact in self.read if world.FACTS[fact_kind(fact)].phrase]
             if not self.listed:  # whole passages come several at once
@@ -100,6 +106,11 @@ class Wanderer(Guide):
         asked = fact_kind(self.question.supporting_ids[-1])
         fitting = [fact for fact in self.read if fact_kind(fact) == asked] or self.read
         return Action("answer", self.facts[fitting[-1]] if fitting else self.name)
+
+    def _choose(self, options: Sequence[Option]) -> Option:
+        wording = self.question.question.replace(self.name, "")
+        habit = random.Random(f"{wording} {[fact_kind(fact) for fact in self.read[-1:]]} {len(options)}")
+        return (habit if self.random.random() < HABIT_RATE else self.random).choice(options)
 
 
 @dataclass
@@ -124,7 +135,8 @@ class Start:
             rows = (self.folder / "corpus.jsonl").read_text().splitlines(keepends=True)
             corpus = index.with_suffix(".jsonl")
             corpus.write_text("".join(r for r in rows if (json.loads(r)["id"] not in self.facts) == held_out))
-            build_index([corpus], index, retriever=kind, summary_words=3)
+            encoder = "words" if kind == "bm25" else DEFAULT_ENCODER
+            build_index([corpus], index, retriever=kind, encoder=encoder, summary_words=3)
         if name not in self._retrievers:
             self._retrievers[name] = open_local(index)
         return self._retrievers[name]
