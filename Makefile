@@ -4,13 +4,16 @@ BIN = $(VENV)/bin
 RECIPE = pyproject.toml constraints.txt scripts/setup.sh
 export VENV PYTHON
 
-.PHONY: demo test lint setup test-setup
+.PHONY: demo test test-gpu lint setup test-setup
 
 demo: setup
 	$(BIN)/deepcontrol demo
 
 test: test-setup
 	$(BIN)/pytest
+
+test-gpu: test-setup
+	$(BIN)/pytest -m gpu
 
 lint: test-setup
 	$(BIN)/ruff check .

@@ -4,13 +4,14 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import ray
 
 from actors.engine import EngineDiedError, EngineOptions, start_engine
 from deepcontrol_core.control import Controller
 from deepcontrol_core.evidence import Retriever
-from deepcontrol_core.records import Request, Trajectory
+from deepcontrol_core.records import Request, Trajectory, Weights
 from deepcontrol_core.settings import Settings
 
 
@@ -49,6 +50,15 @@ class RolloutActor:
         if weights:
             with _restart_with_the_engine():
                 await self.worker.load(await weights[0])
+
+    @ray.method(max_task_retries=0)  # the learner would not send again
+    async def receive(self, header: Weights, parcel: Any) -> None:
+        with _restart_with_the_engine():
+            await self.worker.load(header, parcel)
+
+    async def sleep(self) -> None:
+        with _restart_with_the_engine():
+            await self.worker.sleep()
 
     async def demonstrate(self, request: Request) -> Trajectory | None:
         from actors.teacher import demonstrate

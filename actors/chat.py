@@ -6,6 +6,7 @@ markers, and only the text that it puts between messages is kept.
 
 import re
 from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
 from jinja2 import TemplateError
@@ -28,6 +29,10 @@ class Chat:
     def __init__(self, tokenizer: Any, protocol: ProtocolSettings) -> None:
         self.tokenizer = tokenizer
         self.protocol = protocol
+        # Framing, control messages and popular passages come up again and again.
+        self._encoded = lru_cache(1024)(
+            lambda text: tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        )
         self.before_prompt, self.after_prompt = self._around(MARKERS[:1])
         _, _, self.before_reply, self.after_reply = self._around(MARKERS)
         added = tokenizer.added_tokens_decoder
@@ -40,7 +45,7 @@ class Chat:
         self._markup = re.compile("|".join([tags, *map(re.escape, markup)]))
 
     def encode(self, text: str) -> list[int]:
-        return self.tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
+        return list(self._encoded(text))
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where in `text` each of its tokens stands."""

@@ -2,10 +2,12 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from pathlib import Path
-from typing import Literal, Protocol
+from typing import TYPE_CHECKING, Literal, Protocol
 
 from deepcontrol_core.settings import Settings
+
+if TYPE_CHECKING:
+    from actors.transfer import Parcel
 
 
 def longest_context(settings: Settings) -> int:
@@ -23,6 +25,9 @@ class EngineOptions:
     dtype: str = "float32"
     gpu_memory: float = 0.85
     deterministic: bool = False
+    tensor_parallel: int = 1
+    sleeps: bool = False
+    reserved: float = 0  # bytes that come out of `gpu_memory`, for a learner on the same GPU
 
 
 @dataclass(frozen=True)
@@ -50,8 +55,11 @@ class Engine(Protocol):
     async def score(self, context: Sequence[int], continuation: Sequence[int]) -> list[float]:
         """The log-probability of each token of `continuation`, at temperature 1."""
 
-    async def load(self, files: Sequence[Path]) -> None:
-        """Takes new weights from safetensors files and forgets its cache. Nothing may be in flight."""
+    async def load(self, parcel: "Parcel") -> None:
+        """Takes new weights and forgets its cache. Nothing may be in flight."""
+
+    async def sleep(self) -> None:
+        """Gives up what memory it can, until the next `load`."""
 
     def close(self) -> None: ...
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+from bisect import bisect
 from dataclasses import replace
 from typing import Protocol
 
@@ -56,6 +57,7 @@ class Episode:
         self.turns: list[Turn] = []
         self.steps: list[SearchStep] = []
         self._logprobs: list[float] = []
+        self._plain_replies: dict[int, list[int]] = {}
 
     @property
     def room(self) -> int:
@@ -82,7 +84,18 @@ class Episode:
         for turn in self.turns:
             sampled[turn.start : turn.end] = True
         logprobs[sampled] = self._logprobs
-        return Trajectory(self.request, tokens, sampled, logprobs, self.turns, self.steps, end, given=given)
+        return Trajectory(
+            self.request,
+            tokens,
+            sampled,
+            logprobs,
+            self.turns,
+            self.steps,
+            end,
+            0.0,
+            given,
+            self._plain_replies,
+        )
 
     async def _add_passages_to_prompt(self) -> list[Shown]:
         question = self.request.question.question
@@ -117,6 +130,11 @@ class Episode:
         turn = Turn(start, len(self.tokens), text, action.kind, action.argument, action.ids)
         if self.turns and (guidance := self.turns[-1].guidance):
             turn.complied = language.complies(action, guidance)
+        if turn.complied and "</think>" in text:
+            tokens = generation.tokens
+            turn.thought = bisect(
+                range(len(tokens)), False, key=lambda n: "</think>" in self.chat.decode(tokens[:n])
+            )
         self.turns.append(turn)
         return turn, action
 
@@ -155,5 +173,7 @@ class Episode:
             turn.shown = []
             return False
         turn.reply = text
+        if turn.guidance and not turn.overruled:
+            self._plain_replies[len(self.turns) - 1] = encode("")[1]
         self.tokens += tokens
         return True

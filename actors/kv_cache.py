@@ -19,32 +19,25 @@ class Context:
 
     def __init__(self, buffer: torch.Tensor, length: int = 0) -> None:
         self.buffer = buffer  # [layers, 2, 1, key heads, capacity, head size]
-        self.layers = [tuple(layer) for layer in buffer]
         self.length = length
 
     def attend(
-        self,
-        layer: int,
-        query: torch.Tensor,
-        key: torch.Tensor,
-        value: torch.Tensor,
-        scale: float,
-        window: int,
+        self, layer: int, query: torch.Tensor, new: torch.Tensor, scale: float, window: int
     ) -> torch.Tensor:
-        """Stores the new keys and values, and attends to all so far. Each tensor is [1, heads, new, size]."""
-        keys, values = self.layers[layer]
+        """Stores the `new` keys and values, and attends to all so far. Each is [1, heads, T, size]."""
         start, end = self.length, self.length + query.shape[2]
-        keys[:, :, start:end], values[:, :, start:end] = key, value
+        self.buffer[layer, ..., start:end, :] = new
         first = max(0, start + 1 - window) if window else 0
-        keys, values = keys[:, :, first:end], values[:, :, first:end]
+        keys, values = self.buffer[layer, ..., first:end, :].unbind()
         if end - start == 1:
             # The heads that share a key head act as so many queries, which reads each key once.
             grouped = query.reshape(1, keys.shape[1], -1, query.shape[3])
             return scaled_dot_product_attention(grouped, keys, values, scale=scale).reshape(query.shape)
-        behind = torch.arange(start, end, device=key.device)[:, None] - torch.arange(
-            first, end, device=key.device
+        mask = torch.ones(end - start, end - first, dtype=torch.bool, device=query.device).tril_(
+            start - first
         )
-        mask = (behind >= 0) & (behind < (window or end))
+        if window:
+            mask.triu_(start - first - window + 1)
         return scaled_dot_product_attention(query, keys, values, mask, scale=scale, enable_gqa=True)
 
 
@@ -62,8 +55,10 @@ def cached_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Attention for a row that holds the next `counts[i]` tokens of each `contexts[i]`, end to end."""
-    pieces = zip(contexts, *(tensor.split(counts, dim=2) for tensor in (query, key, value)), strict=True)
-    outputs = [c.attend(module.layer_idx, q, k, v, scaling, sliding_window or 0) for c, q, k, v in pieces]
+    pieces = zip(
+        contexts, *(t.split(counts, dim=-2) for t in (query, torch.stack([key, value]))), strict=True
+    )
+    outputs = [c.attend(module.layer_idx, q, new, scaling, sliding_window or 0) for c, q, new in pieces]
     return torch.cat(outputs, dim=2).transpose(1, 2), None
 
 

@@ -32,11 +32,12 @@ class Steering(Guide):
         self.measurements.append((step, asyncio.gather(before, after)))
         if found is not None:
             earlier = [passage for past in episode.steps[:-1] for passage in past.passages]
-            assessment = await self.controller.assess(found, earlier, view.read)
+            answers = episode.request.question.golden_answers if self.steer else ()
+            assessment = await self.controller.assess(found, earlier, view.read, answers)
             step.novelty = assessment.novelty
-            wanted = assessment.candidates if self.steer else []
-            self.candidates = await self._try_out(wanted, episode, context, seen.text)
+            self.candidates = await self._try_out(assessment.candidates, episode, context, seen.text)
             step.candidates = [(c.passage.corpus_id, c.novelty, c.gain) for c in self.candidates]
+            step.bridges = [c.passage.corpus_id for c in self.candidates if c.is_bridge]
         if not self.candidates:
             return None
         return await self.controller.resolve(self.candidates, view.numbers, view.read)
@@ -60,7 +61,8 @@ class Steering(Guide):
         ]
         base = await self.gold.after(context, f"{results}\n{fill(previews[0].template, items='')}")
         scores = await asyncio.gather(*(self.gold.after(context, f"{results}\n{p.text}") for p in previews))
-        return [replace(c, gain=score - base) for c, score in zip(candidates, scores, strict=True)]
+        episode.steps[-1].base_score = base
+        return [replace(c, gain=s - base, gold_score=s) for c, s in zip(candidates, scores, strict=True)]
 
     async def _score_steps(self, episode: Episode, action: ActionKind) -> Guidance | None:
         for step, measurement in self.measurements:

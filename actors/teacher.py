@@ -12,10 +12,10 @@ from actors.chat import Chat
 from actors.engine import Generation
 from actors.episode import Episode, Guide
 from actors.view import Observation
-from deepcontrol_core.evidence import Hit, Passage, Retriever
+from deepcontrol_core.evidence import Hit, Passage, Retriever, next_to_open
 from deepcontrol_core.protocol import ACTIONS, Action, write_action
 from deepcontrol_core.records import Guidance, Request, Shown, Trajectory
-from deepcontrol_core.scores import contains_answer
+from deepcontrol_core.scores import contains_answer, names
 
 MISTAKE_RATE = 0.5  # of guided episodes: a hasty answer or a needless search, which is then overruled
 
@@ -107,7 +107,7 @@ class Teacher(Guide):
             return ()
         numbers = episode.view.numbers
         unread = [path for passage, path in self.routes.items() if passage not in episode.view.read]
-        ids = dict.fromkeys([numbers[node] for node in path if node in numbers][-1] for path in unread)
+        ids = dict.fromkeys(number for path in unread for number in next_to_open(path, numbers))
         return tuple(ids)[: self.chat.protocol.max_expand if self.question.supporting_ids else 1]
 
     async def _leads(self) -> list[Hit]:
@@ -133,7 +133,7 @@ class Teacher(Guide):
 
     def _is_named(self, title: str) -> bool:
         texts: Sequence[str] = [self.question.question, *(item.text for item in self.read)]
-        return any(contains_answer(text, [title.partition(" (")[0]]) for text in texts)
+        return any(names(text, title) for text in texts)
 
     def _is_premature(self, title: str) -> bool:
         """Opening a later hop before anything has named it would teach guessing."""

@@ -8,17 +8,17 @@ import asyncio
 from collections import deque
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from pathlib import Path
+from itertools import accumulate, chain
 
 import numpy as np
 import psutil
 import torch
-from safetensors.torch import load_file
 from transformers import AttentionInterface, AutoModelForCausalLM
 
 from actors.chat import load_tokenizer
 from actors.engine import EngineOptions, Generation, Sampling
 from actors.kv_cache import Context, PrefixCache, as_tokens, cached_attention
+from actors.transfer import Parcel
 
 AttentionInterface.register("deepcontrol_cached", cached_attention)
 
@@ -38,7 +38,12 @@ class Job:
 
     def __post_init__(self) -> None:
         self.reusable = as_tokens(self.tokens[: self.start - 1])  # the last one must run, to give logits
-        self.random = np.random.default_rng(self.sampling.seed if self.sampling else 0)
+        if self.sampling:
+            self.random = np.random.default_rng(self.sampling.seed)
+
+    @property
+    def temperature(self) -> float:
+        return self.sampling.temperature if self.sampling else 1.0
 
     @property
     def unread(self) -> list[int]:
@@ -47,7 +52,7 @@ class Job:
 
 class TransformersEngine:
     def __init__(self, options: EngineOptions) -> None:
-        self.tokenizer = load_tokenizer(options.model)
+        self.tokenizer = load_tokenizer(options.model).backend_tokenizer
         self.model = AutoModelForCausalLM.from_pretrained(
             options.model, dtype=options.dtype, attn_implementation="deepcontrol_cached"
         ).to(options.device)
@@ -69,14 +74,17 @@ class TransformersEngine:
     async def score(self, context: Sequence[int], continuation: Sequence[int]) -> list[float]:
         return (await self._submit([*context, *continuation], len(context), None)).logprobs
 
-    async def load(self, files: Sequence[Path]) -> None:
+    async def load(self, parcel: Parcel) -> None:
         if self.loop and not self.loop.done():
             await self.loop  # a cancelled request's last pass would put old keys back in the cache
         self.close()
         with torch.no_grad():
-            for file in files:
-                for name, tensor in load_file(file).items():
-                    self.model.get_parameter(name).copy_(tensor)
+            for name, tensor in parcel.open(self.model.device, 0):
+                self.model.get_parameter(name).copy_(tensor)
+
+    async def sleep(self) -> None:
+        self.close()
+        torch.cuda.empty_cache()
 
     def close(self) -> None:
         self.cache = PrefixCache(self.cache.budget)
@@ -113,10 +121,10 @@ class TransformersEngine:
         unread = [job.unread for job in jobs]
         counts = [len(tokens) for tokens in unread]
         wanted = [1 if job.sampling else len(job.tokens) - job.start for job in jobs]
-        positions = [np.arange(n) + job.context.length for job, n in zip(jobs, counts, strict=True)]
-        keep = [np.arange(end - n, end) for end, n in zip(np.cumsum(counts), wanted, strict=True)]
+        positions = [range(job.context.length, job.context.length + len(job.unread)) for job in jobs]
+        keep = [range(end - n, end) for end, n in zip(accumulate(counts), wanted, strict=True)]
         ids, places, kept = (
-            torch.from_numpy(np.concatenate(parts)).to(self.model.device)
+            torch.from_numpy(np.fromiter(chain(*parts), np.int64)).to(self.model.device)
             for parts in (unread, positions, keep)
         )
         logits = self.model(
@@ -127,10 +135,12 @@ class TransformersEngine:
             contexts=[job.context for job in jobs],
             counts=counts,
         ).logits[0]
+        temperatures = np.repeat([job.temperature or 1 for job in jobs], wanted).astype(np.float32)
+        logprobs = (logits.float().cpu() / torch.from_numpy(temperatures)[:, None]).log_softmax(-1).numpy()
         finished = []
-        for job, count, rows in zip(jobs, counts, logits.float().cpu().split(wanted), strict=True):
+        for job, count, n, end in zip(jobs, counts, wanted, accumulate(wanted), strict=True):
             job.context.length += count
-            if is_over := self._advance(job, rows) or job.done.cancelled():
+            if is_over := self._advance(job, logprobs[end - n : end]) or job.done.cancelled():
                 finished.append(job)
             if is_over or count > 1:  # others may be waiting for the context that it has just read
                 self.cache.add(job.tokens, job.context)
@@ -161,23 +171,21 @@ class TransformersEngine:
             tokens += len(job.unread)
             held += job.context.buffer.nbytes
 
-    def _advance(self, job: Job, logits: torch.Tensor) -> bool:
-        """Takes a pass's logits for one job; returns whether it is finished."""
+    def _advance(self, job: Job, logprobs: np.ndarray) -> bool:
+        """Takes a pass's log-probabilities for one job; returns whether it is finished."""
         sampling = job.sampling
         if sampling is None:
-            targets = torch.tensor(job.tokens[job.start :])
-            job.logprobs = logits.log_softmax(-1).gather(1, targets[:, None])[:, 0].tolist()
+            job.logprobs = logprobs[range(len(logprobs)), job.tokens[job.start :]].tolist()
             return True
-        logprobs = (logits[0] / (sampling.temperature or 1)).log_softmax(-1)
         if sampling.temperature:
-            cumulative = logprobs.exp().numpy().cumsum(dtype=np.float64)
+            cumulative = np.exp(logprobs[0]).cumsum(dtype=np.float64)
             token = int(cumulative.searchsorted(job.random.random() * cumulative[-1], side="right"))
         else:
             token = int(logprobs.argmax())
         job.tokens.append(token)
-        job.logprobs.append(float(logprobs[token]))
+        job.logprobs.append(float(logprobs[0, token]))
         if token in sampling.stop_tokens or len(job.logprobs) >= sampling.max_tokens:
             return True
         span = min(len(job.logprobs), max(map(len, sampling.stop_strings), default=1))
-        tail = self.tokenizer.decode(job.tokens[-span:])
+        tail = self.tokenizer.decode(job.tokens[-span:], skip_special_tokens=False)
         return any(stop in tail for stop in sampling.stop_strings)

@@ -2,13 +2,15 @@
 
 import asyncio
 import os
+import pickle
 import uuid
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from pathlib import Path
 from typing import Any
 
 from actors.engine import EngineDiedError, EngineOptions, Generation, Sampling
+from actors.transfer import Parcel
+from deepcontrol_core.errors import UserError
 
 CPU_CACHE_GIB = 2
 
@@ -26,15 +28,20 @@ class VllmEngine:
         tuning: dict[str, Any] = {"enforce_eager": True, "block_size": 32}
         if options.device == "cuda":  # outside its own server, vLLM falls back to small batches
             tuning = {
-                "gpu_memory_utilization": options.gpu_memory,
+                "gpu_memory_utilization": _gpu_share(options),
+                "enable_sleep_mode": options.sleeps,
                 "max_num_seqs": 512,
                 "max_num_batched_tokens": 8192,
             }
+        self.asleep = False
         self.llm = AsyncLLM.from_engine_args(
             AsyncEngineArgs(
                 model=options.model,
                 dtype=options.dtype,
                 max_model_len=options.max_tokens,
+                tensor_parallel_size=options.tensor_parallel,
+                # Inside an actor it would otherwise ask Ray for GPUs again.
+                distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
                 enable_prefix_caching=True,
                 logprobs_mode="processed_logprobs",
                 generation_config="vllm",  # a model's own top-p or penalty would bias the samples
@@ -84,11 +91,20 @@ class VllmEngine:
         # The first request fills the cache that the others then share.
         return [await at(0), *await asyncio.gather(*map(at, range(1, len(continuation))))]
 
-    async def load(self, files: Sequence[Path]) -> None:
+    async def load(self, parcel: Parcel) -> None:
         with self._watching():
-            await self.llm.collective_rpc("load_policy", args=([str(file) for file in files],))
+            if self.asleep:
+                await self.llm.wake_up()
+                self.asleep = False
+            await self.llm.collective_rpc("load_policy", args=(pickle.dumps(parcel),))
         if await self.llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM kept its prefix cache, which was computed with the old weights.")
+
+    async def sleep(self) -> None:
+        if not self.asleep:
+            with self._watching():
+                await self.llm.sleep()
+            self.asleep = True
 
     def close(self) -> None:
         self.llm.shutdown()
@@ -113,18 +129,23 @@ class VllmEngine:
         return results[-1]
 
 
+def _gpu_share(options: EngineOptions) -> float:
+    from vllm.platforms import current_platform
+
+    total = current_platform.get_device_total_memory()
+    if (share := options.gpu_memory - options.reserved / total) <= 0:
+        raise UserError(
+            f"The learner keeps {options.reserved / 1e9:.0f} of this GPU's {total / 1e9:.0f} GB, which "
+            "leaves vLLM nothing. Set learner.lora=16 or learner.offload=true, or add GPUs."
+        )
+    return share
+
+
 class WeightLoader:
     """Mixed into vLLM's worker, so `self` is that worker."""
 
-    def load_policy(self: Any, files: list[str]) -> None:
-        from safetensors.torch import load_file
-
-        def tensors() -> Iterator[tuple[str, Any]]:
-            for file in files:
-                # The CPU build may keep what it is given, and the file is about to be deleted.
-                yield from ((name, tensor.clone()) for name, tensor in load_file(file).items())
-
-        self.reload_weights(weights_iterator=tensors())
+    def load_policy(self: Any, parcel: bytes) -> None:
+        self.reload_weights(weights_iterator=pickle.loads(parcel).open(self.device, self.rank))
         if self.device.type == "cpu" and self.model_config.hf_text_config.tie_word_embeddings:
             # The CPU build multiplies by a repacked copy of the head, and a reload skips it when it is tied.
             head = self.get_model().lm_head

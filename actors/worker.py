@@ -2,6 +2,8 @@
 
 import asyncio
 import tempfile
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +15,7 @@ from actors.episode import Episode, Guide
 from actors.gold import GoldScorer
 from actors.policy import SampledPolicy
 from actors.steering import Steering
+from actors.transfer import Files, Parcel
 from deepcontrol_core.control import Controller
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.evidence import Retriever
@@ -37,7 +40,7 @@ class RolloutWorker:
         self.chat = chat
         self.retriever = retriever
         self.controller = controller
-        self.version: int | None = 0  # 0 is the model as it was loaded; None, weights that failed their check
+        self.version: int | None = 0  # 0 is the model as it was loaded; None is asleep, or unverified
         self._episodes = 0
         self._changed = asyncio.Condition()
 
@@ -54,23 +57,15 @@ class RolloutWorker:
                 self._episodes -= 1
                 self._changed.notify_all()
 
-    async def load(self, weights: Weights) -> None:
+    async def load(self, weights: Weights, parcel: Parcel | None = None) -> None:
         """Waits for the running episodes, takes the weights, and proves that it matches the learner."""
         async with self._changed:
             await self._changed.wait_for(lambda: self._episodes == 0)
             if self.version == weights.version:
                 return
             self.version = None
-            with tempfile.TemporaryDirectory(prefix="deepcontrol-weights-") as folder:
-                files = [Path(folder, f"{index}.safetensors") for index in range(len(weights.shards))]
-                missing = set(weights.names)
-                for file, shard in zip(files, weights.shards, strict=True):
-                    file.write_bytes(shard.data)
-                    with safe_open(file, "numpy") as tensors:
-                        missing -= set(tensors.keys())
-                if missing:
-                    raise TrainingError(f"Weights {weights.version} lack {', '.join(sorted(missing)[:3])}.")
-                await self.engine.load(files)
+            with nullcontext(parcel) if parcel else _as_files(weights) as source:
+                await self.engine.load(source)
             logprobs = await self.engine.score(weights.probe[:1], weights.probe[1:])
             gap = np.abs(np.subtract(logprobs, weights.probe_logprobs)).mean()
             if not gap <= PROBE_TOLERANCE[self.settings.dtype]:
@@ -80,8 +75,29 @@ class RolloutWorker:
                 )
             self.version = weights.version
 
+    async def sleep(self) -> None:
+        """Leaves the GPU to the learner. New weights wake the engine."""
+        async with self._changed:
+            await self._changed.wait_for(lambda: self._episodes == 0)
+            self.version = None
+            await self.engine.sleep()
+
     def _guide(self, request: Request) -> Guide:
         if request.mode == "autonomous" or self.controller is None:
             return Guide()
         gold = GoldScorer(self.engine, self.chat, request.question.golden_answers, self.settings.control)
         return Steering(self.controller, gold, steer=request.mode == "controlled")
+
+
+@contextmanager
+def _as_files(weights: Weights) -> Iterator[Parcel]:
+    with tempfile.TemporaryDirectory(prefix="deepcontrol-weights-") as folder:
+        files = [Path(folder, f"{index}.safetensors") for index in range(len(weights.shards))]
+        missing = set(weights.shapes)
+        for file, shard in zip(files, weights.shards, strict=True):
+            file.write_bytes(shard.data)
+            with safe_open(file, "numpy") as tensors:
+                missing -= set(tensors.keys())
+        if missing:
+            raise TrainingError(f"Weights {weights.version} lack {', '.join(sorted(missing)[:3])}.")
+        yield Files(list(map(str, files)))

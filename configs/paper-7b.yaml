@@ -17,6 +17,9 @@ control:
   gain_ceiling: 3.0
   trace_tokens: 128
   expand_above: 0.6
+  max_targets: 2
+  expand_gold_above: null
+  bridges: false
   stop_below: 0.2
   stop_window: 2
   stop_gold_above: null
@@ -37,6 +40,7 @@ learner:
   value_clip: 0.5
   kl: 0.05
   entropy: 0.01
+  imitation: 0
   pack_tokens: 16384
   recompute: true
 warm_start: {episodes: 0}

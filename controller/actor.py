@@ -30,8 +30,10 @@ class ControllerClient:
     def actors(self) -> list[Any]:
         return [ray.get_actor(name) for name in self.names]
 
-    async def assess(self, found: Sequence[Passage], earlier: Sequence[str], shown: set[str]) -> Assessment:
-        return await random.choice(self.actors).assess.remote(found, earlier, shown)
+    async def assess(
+        self, found: Sequence[Passage], earlier: Sequence[str], shown: set[str], answers: Sequence[str]
+    ) -> Assessment:
+        return await random.choice(self.actors).assess.remote(found, earlier, shown, answers)
 
     async def resolve(
         self, candidates: Sequence[Candidate], numbers: Mapping[str, int], shown: set[str]

@@ -4,7 +4,8 @@ from collections.abc import Mapping, Sequence
 
 from controller.utility import utility
 from deepcontrol_core.control import Candidate, Situation
-from deepcontrol_core.records import Guidance
+from deepcontrol_core.evidence import next_to_open
+from deepcontrol_core.records import Guidance, SearchStep
 from deepcontrol_core.settings import ControlSettings
 
 TURNS_TO_RECOVER = 3  # search, expand, answer
@@ -27,8 +28,13 @@ def should_stop(situation: Situation, utilities: Sequence[float], settings: Cont
         situation.turns_left >= 1
         and len(utilities) >= settings.stop_window
         and max(utilities[-settings.stop_window :]) < settings.stop_below
-        and (least is None or any(s.gold_score is not None and s.gold_score > least for s in situation.steps))
+        and (least is None or any(_found(step, least, settings) for step in situation.steps))
     )
+
+
+def _found(step: SearchStep, least: float, settings: ControlSettings) -> bool:
+    """The gain matters, since an answer that the question itself offers ("A or B?") is likely all along."""
+    return step.gold_score is not None and step.gold_score > least and step.gain > settings.gain_floor
 
 
 def should_continue(situation: Situation, utilities: Sequence[float], settings: ControlSettings) -> bool:
@@ -47,11 +53,19 @@ def resolution(
     candidates: Sequence[Candidate], numbers: Mapping[str, int], shown: set[str], settings: ControlSettings
 ) -> Guidance | None:
     """For each target that is still unread, the deepest node above it that the agent has an id for."""
+    unread = [target.passage for target in targets(candidates, settings) if target.passage.id not in shown]
+    ids = dict.fromkeys(number for passage in unread for number in next_to_open(passage.path, numbers))
+    return Guidance("expand", tuple(ids)) if ids else None
+
+
+def targets(candidates: Sequence[Candidate], settings: ControlSettings) -> list[Candidate]:
+    """The passages that give the answer or, while it is out of reach, those that lead to it."""
     worth = {candidate: utility(candidate.novelty, candidate.gain, settings) for candidate in candidates}
     # Effectiveness saturates, so the raw gain breaks ties.
     ranked = sorted(candidates, key=lambda candidate: (worth[candidate], candidate.gain), reverse=True)
-    ids = []
-    for target in ranked[: settings.max_targets]:
-        if worth[target] > settings.expand_above and target.passage.id not in shown:
-            ids += [numbers[node] for node in target.passage.path if node in numbers][-1:]
-    return Guidance("expand", tuple(dict.fromkeys(ids))) if ids else None
+    least = settings.expand_gold_above
+    giving = [
+        c for c in ranked if worth[c] > settings.expand_above and (least is None or c.gold_score > least)
+    ]
+    leading = [c for c in candidates if c.is_bridge and c.gold_score - c.gain <= settings.continue_gold_below]
+    return (giving or leading)[: settings.max_targets]

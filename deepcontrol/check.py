@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import TYPE_CHECKING
@@ -25,13 +26,11 @@ REACH_SECONDS = 30
 def check(settings: Settings) -> list[str]:
     """The findings. Anything that would stop the run is raised instead."""
     cluster.prepare_environment()
-    from learner.memory import estimate_memory
     from retrieval_service.client import connect, open_local
 
     async def on_cluster(inputs: Inputs) -> list[str]:
-        retrieval, layout = inputs.settings.retrieval, cluster_layout(inputs.settings)
+        retrieval, (layout, memory) = inputs.settings.retrieval, layout_and_memory(inputs.settings)
         await require_reachable(inputs.settings)
-        memory = estimate_memory(layout.settings, layout.ranks)
         address = retrieval.address or "none"
         retriever = open_local(Path(retrieval.index)) if retrieval.index else connect(address)
         try:
@@ -93,14 +92,31 @@ def _problem_here(folder: str | None, retriever: Retriever | None) -> str | None
     return None
 
 
+def layout_and_memory(settings: Settings) -> tuple[Layout, "Memory"]:
+    from learner.memory import plan_memory, room_here
+
+    layout = cluster_layout(settings)
+    memory = plan_memory(layout.settings, layout.ranks, room_here(layout.settings, layout.ranks))
+    if layout.engine.sleeps and not settings.rollout.gpu_memory:
+        layout = replace(layout, engine=replace(layout.engine, reserved=memory.resident))
+    return layout, memory
+
+
 def describe_layout(layout: Layout, memory: "Memory") -> str:
     settings = layout.settings
-    return (
+    text = (
         f"{layout.workers} rollout worker(s) on {layout.engine.kind} and {layout.ranks} learner rank(s), "
-        f"{settings.device}, {settings.dtype}. A rank needs about {memory.total / 1e9:.1f} GB: "
-        f"{memory.state / 1e9:.1f} of weights and optimiser, {memory.activations / 1e9:.1f} of activations. "
-        f"A checkpoint takes {memory.checkpoint / 1e9:.1f} GB."
+        f"{settings.device}{', colocated' * bool(settings.rollout.colocate)}, {settings.dtype}. "
+        f"A rank needs about {memory.total / 1e9:.1f} GB: {memory.state / 1e9:.1f} of weights and optimiser, "
+        f"{memory.activations / 1e9:.1f} of activations for {memory.pack_tokens:,} tokens with "
+        f"{memory.recomputed} layer(s) recomputed. A checkpoint takes {memory.checkpoint / 1e9:.1f} GB."
     )
+    if memory.total > memory.room:
+        text += (
+            f"\nWARNING: a rank can count on only {memory.room / 1e9:.0f} GB. Set learner.lora=16, "
+            "learner.critic=shared or, on GPUs, learner.offload=true; or add GPUs."
+        )
+    return text
 
 
 async def describe_data(inputs: Inputs, retriever: Retriever, sample: int) -> list[str]:

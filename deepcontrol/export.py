@@ -9,7 +9,8 @@ from deepcontrol.models import export_model
 from deepcontrol.run_folder import RunFolder
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.records import Weights
-from learner.learner import policy_tensors
+from learner.learner import Learner, policy_tensors
+from learner.ranks import Ranks
 from learner.shards import to_shards
 
 
@@ -26,8 +27,13 @@ def export_checkpoint(run: Path, out: Path, step: int | None = None) -> int:
     if out.exists():
         raise UserError(f"{out} exists. Give --out a new folder.")
     model = str(folder.inputs / TINY_MODEL) if settings.model == "tiny" else settings.model
-    shards = list(to_shards(policy_tensors(checkpoints.shards(step))))
-    export_model(
-        Weights(step + 1, shards, frozenset(), [], []), replace(settings, model=model, dtype="float32"), out
-    )
+    settings = replace(settings, model=model, device="cpu", dtype="float32")
+    if settings.learner.lora:  # the checkpoint holds only adapters, to merge into the base
+        learner = Learner(settings, Ranks())
+        for shard in checkpoints.shards(step):
+            learner.restore(shard)
+        tensors = learner.tensors()
+    else:
+        tensors = policy_tensors(checkpoints.shards(step))
+    export_model(Weights(step + 1, list(to_shards(tensors)), {}, [], []), settings, out)
     return step

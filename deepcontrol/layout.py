@@ -13,12 +13,15 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import Settings
 
 CPU = 0.01  # for each actor: enough to keep it off a machine that offers none, such as a head
+AWAKE_SHARE = 0.3  # of a GPU, for an engine that runs while the learner on it does
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # or torch pays a page fault for every 4 kB of every large tensor
+MORE_GPUS = "Lower rollout.workers or learner.ranks, add GPUs (or max_workers), or set device=cpu."
 NO_ROLE = {ROLE: f"!in({','.join(ROLES)})"}
 
 
 @dataclass(frozen=True)
 class Layout:
-    settings: Settings  # with its device and dtype decided
+    settings: Settings  # with its device, dtype, colocation and way of syncing decided
     engine: EngineOptions
     workers: int
     ranks: int  # of the learner
@@ -36,33 +39,74 @@ def plan_layout(settings: Settings, gpus: int, cores: int, training: bool = True
         raise UserError("rollout.deterministic needs rollout.engine=transformers.")
     if kind == "vllm" and not on_gpu and not find_spec("vllm"):
         raise UserError("vLLM is not installed. Run `make test-setup`, or set rollout.engine=transformers.")
+    if rollout.tensor_parallel > 1 and kind != "vllm":
+        raise UserError("rollout.tensor_parallel needs rollout.engine=vllm.")
+    colocate = on_gpu and training and _colocates(settings, gpus)
     workers, ranks = rollout.workers or 1, (settings.learner.ranks or 1) if training else 0
-    shares_gpu = on_gpu and gpus == 1 and workers == ranks == 1
-    if on_gpu and not shares_gpu:
-        workers = rollout.workers or max(
-            1, gpus - ranks if settings.learner.ranks or not training else gpus // 4
-        )
-        ranks = ranks and (settings.learner.ranks or max(1, gpus - workers))
-        if workers + ranks > gpus:
-            raise UserError(
-                f"{workers} rollout workers and {ranks} learner ranks need a GPU each, but {gpus} are free. "
-                "Lower rollout.workers or learner.ranks, add GPUs (or max_workers), or set device=cpu."
-            )
-    settings = replace(settings, device="cuda" if on_gpu else "cpu", dtype=dtype)
-    memory = rollout.gpu_memory or (0.3 if shares_gpu else 0.85)
+    if on_gpu:
+        workers, ranks = _pairs(settings, gpus) if colocate else _split(settings, gpus, training)
+    sleeps = colocate and not settings.train.max_staleness
+    rollout = replace(
+        rollout,
+        colocate=colocate,
+        sync=rollout.sync if rollout.sync != "auto" else "direct" if on_gpu else "store",
+        gpu_memory=rollout.gpu_memory or (AWAKE_SHARE if colocate and not sleeps else None),
+    )
+    settings = replace(settings, device="cuda" if on_gpu else "cpu", dtype=dtype, rollout=rollout)
     engine = EngineOptions(
-        kind, settings.model, longest_context(settings), settings.device, dtype, memory, rollout.deterministic
+        kind,
+        settings.model,
+        longest_context(settings),
+        settings.device,
+        dtype,
+        rollout.gpu_memory or EngineOptions.gpu_memory,
+        rollout.deterministic,
+        rollout.tensor_parallel,
+        sleeps,
     )
 
-    def options(peers: int) -> dict[str, Any]:
+    def options(peers: int, size: int) -> dict[str, Any]:
         if on_gpu:
-            return {"num_cpus": CPU, "num_gpus": 0.5 if shares_gpu else 1}
+            return {"num_cpus": CPU, "num_gpus": 0.5 if colocate else size}
         # Rollout and learning take turns, so each may use every core, unless they overlap.
         threads = max(1, cores // (workers + ranks if settings.train.max_staleness else max(peers, 1)))
-        variables = {"OMP_NUM_THREADS": str(settings.threads or threads)}
+        variables = {"OMP_NUM_THREADS": str(settings.threads or threads), **HUGE_PAGES}
         return {"num_cpus": CPU, "runtime_env": {"env_vars": variables}}
 
-    return Layout(settings, engine, workers, ranks, options(workers), options(ranks))
+    return Layout(
+        settings, engine, workers, ranks, options(workers, rollout.tensor_parallel), options(ranks, 1)
+    )
+
+
+def _colocates(settings: Settings, gpus: int) -> bool:
+    """Without overlap, rollout and learning take turns, so GPUs of their own would idle half the time."""
+    rollout = settings.rollout
+    if rollout.colocate is not None or rollout.tensor_parallel > 1:
+        return bool(rollout.colocate)
+    if gpus == 1:
+        return (rollout.workers or 1) == (settings.learner.ranks or 1) == 1
+    return not (rollout.workers or settings.learner.ranks or settings.train.max_staleness)
+
+
+def _pairs(settings: Settings, gpus: int) -> tuple[int, int]:
+    asked = {settings.rollout.workers, settings.learner.ranks} - {None}
+    if len(asked) > 1:
+        raise UserError("With rollout.colocate, rollout.workers and learner.ranks must be equal. Set one.")
+    if (count := next(iter(asked), None) or max(gpus, 1)) > gpus:
+        raise UserError(f"The job needs {count} GPU(s), but {gpus} are free. {MORE_GPUS}")
+    return count, count
+
+
+def _split(settings: Settings, gpus: int, training: bool) -> tuple[int, int]:
+    size, ranks = settings.rollout.tensor_parallel, settings.learner.ranks if training else 0
+    workers = settings.rollout.workers or max(1, (gpus // 4 if ranks is None else gpus - ranks) // size)
+    ranks = max(1, gpus - workers * size) if ranks is None else ranks
+    if workers * size + ranks > gpus:
+        raise UserError(
+            f"{workers} rollout workers and {ranks} learner ranks need {workers * size + ranks} GPUs, "
+            f"but {gpus} are free. {MORE_GPUS}"
+        )
+    return workers, ranks
 
 
 def place(settings: Settings, cluster: Sequence[Machine], training: bool = True) -> Layout:
@@ -72,14 +116,20 @@ def place(settings: Settings, cluster: Sequence[Machine], training: bool = True)
     if settings.device == "auto":  # GPUs that are busy or yet to start must not mean training on a CPU
         settings = replace(settings, device="cuda" if any(m.gpus for m in rollout + learner) else "cpu")
     workers, ranks = settings.rollout.workers, settings.learner.ranks
+    size, colocate = settings.rollout.tensor_parallel, settings.rollout.colocate
+    if settings.device == "cuda" and size > max(1, *(machine.gpus for machine in rollout)):
+        raise UserError(f"rollout.tensor_parallel is {size}, but no rollout machine has so many GPUs.")
     if settings.device == "cpu":
         gpus = 0
     elif rollout == learner:
-        gpus = _gpus(rollout, (workers or 1) + ((ranks or 1) if training else 0))
+        apart = (workers or 1) * size + ((ranks or 1) if training else 0)
+        gpus = _gpus(rollout, (workers or ranks or 1) if colocate else apart)
+    elif colocate:
+        raise UserError(f"The {ROLE} labels keep rollout and learner apart. Set rollout.colocate=false.")
     else:
-        workers = _pinned(rollout, "rollout", "rollout.workers", workers)
-        ranks = _pinned(learner, "learner", "learner.ranks", ranks)
-        gpus = workers + ranks
+        workers = _pinned(rollout, "rollout", "rollout.workers", workers, size)
+        ranks = _pinned(learner, "learner", "learner.ranks", ranks, 1)
+        gpus = workers * size + ranks
     sized = replace(
         settings,
         rollout=replace(settings.rollout, workers=workers),
@@ -114,13 +164,14 @@ def _gpus(pool: Sequence[Machine], least: int) -> int:
     return gpus
 
 
-def _pinned(pool: Sequence[Machine], role: str, setting: str, wanted: int | None) -> int:
-    if (gpus := _gpus(pool, wanted or 1)) < (wanted or 1):
+def _pinned(pool: Sequence[Machine], role: str, setting: str, wanted: int | None, size: int) -> int:
+    least = (wanted or 1) * size
+    if (gpus := _gpus(pool, least)) < least:
         raise UserError(
-            f"The {role} needs {wanted or 1} GPU(s), but {gpus} are free on its machines. "
+            f"The {role} needs {least} GPU(s), but {gpus} are free on its machines. "
             f"Lower {setting}, give more machines the label {ROLE}={role}, or set device=cpu."
         )
-    return wanted or gpus
+    return wanted or gpus // size
 
 
 def _selectors(pool: Sequence[Machine]) -> dict[str, Any]:

@@ -14,20 +14,27 @@ from deepcontrol.layout import Layout
 from deepcontrol.services import Job
 from deepcontrol_core.control import Controller
 from deepcontrol_core.errors import TrainingError
-from deepcontrol_core.records import Request, Trajectory
+from deepcontrol_core.records import Request, Trajectory, Weights
 
 MAX_FAILED_SHARE = 0.25  # of a step's episodes; up to here, those that the retriever failed are just dropped
 PAUSE_SECONDS = 10
 
 
 class Rollouts:
-    def __init__(self, job: Job, layout: Layout, controller: Controller | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        controller: Controller | None = None,
+        places: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        """`places` has Ray's options for each worker, where they differ from the layout's."""
         self.job = job
         self.workers = [
-            RolloutActor.options(name=f"{job.name}/rollout-{index}", **layout.worker_options).remote(  # type: ignore[attr-defined]
+            RolloutActor.options(name=f"{job.name}/rollout-{index}", **options).remote(  # type: ignore[attr-defined]
                 layout.settings, layout.engine, job.retriever, controller
             )
-            for index in range(layout.workers)
+            for index, options in enumerate(places or [layout.worker_options] * layout.workers)
         ]
         job.actors += self.workers
         self.version = 0
@@ -39,10 +46,19 @@ class Rollouts:
     async def ready(self) -> None:
         await self._on_all("starting", lambda worker: worker.load.remote([]))
 
-    async def publish(self, version: int, weights: ray.ObjectRef) -> None:
+    async def publish(self, version: int, weights: ray.ObjectRef, delivered: bool = False) -> None:
         """Returns when every worker has loaded the weights and verified them."""
-        await self._on_all("loading weights", lambda worker: worker.load.remote([weights]))
+        if not delivered:
+            await self._on_all("loading weights", lambda worker: worker.load.remote([weights]))
         self.version, self._weights = version, [weights]
+
+    async def deliver(self, header: Weights, parcels: Sequence[Any]) -> None:
+        """Gives each worker its parcel of the weights that are about to be published."""
+        own = dict(zip(self.workers, parcels, strict=True))
+        await self._on_all("receiving weights", lambda worker: worker.receive.remote(header, own[worker]))
+
+    async def sleep(self) -> None:
+        await self._on_all("going to sleep", lambda worker: worker.sleep.remote())
 
     async def run(
         self, requests: Sequence[Request], done: Callable[[Trajectory], None] = lambda trajectory: None

@@ -11,7 +11,7 @@ from filelock import FileLock, Timeout
 from deepcontrol.checkpoints import FORMAT, Checkpoints, read_versioned
 from deepcontrol.files import remove_folder, replace_text
 from deepcontrol.trajectories import as_row
-from deepcontrol_core.config import differences, from_yaml, load_settings, to_yaml
+from deepcontrol_core.config import as_started, differences, from_yaml, to_yaml
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings
@@ -28,8 +28,9 @@ MAY_CHANGE = (
         "rollout.gpu_memory",
         "rollout.deterministic",
     ),
+    *("rollout.colocate", "rollout.tensor_parallel", "rollout.sync"),
     *("control.replicas", "control.monitor"),
-    *("learner.ranks", "learner.pack_tokens", "learner.recompute"),
+    *("learner.ranks", "learner.pack_tokens", "learner.recompute", "learner.offload"),
     *("train.steps", "train.checkpoint_every", "train.keep", "train.storage", "train.validate_every"),
     *("train.deadline", "train.patience", "train.stop_on_collapse"),
 )
@@ -46,18 +47,18 @@ class RunFolder:
         self.inputs = self.path / "inputs"  # what the run made for itself: a world, an index, a tiny model
         self.marker = self.path / "run.json"
 
-    def settings(self, overrides: Sequence[str] = ()) -> Settings:
+    def settings(self) -> Settings:
         if not self.marker.is_file():
             raise UserError(f"{self.path} is not a run's folder: it has no {self.marker.name}.")
         read_versioned(self.marker.read_text(), self.marker)
-        return load_settings(self.config, overrides)
+        return from_yaml(self.config.read_text(encoding="utf-8"), self.config)
 
     def checkpoints(self, settings: Settings) -> Checkpoints:
         return Checkpoints(settings.train.storage or str(self.path / "checkpoints"))
 
     @contextmanager
-    def claim(self, settings: Settings) -> Iterator[Checkpoints]:
-        """Starts or resumes a run here, as its only writer."""
+    def claim(self, settings: Settings) -> Iterator[tuple[Settings, Checkpoints]]:
+        """Starts or resumes a run here, as its only writer. Yields the settings to go on with."""
         for place in (self.path, settings.train.storage):
             require_durable(place)
         if settings.train.storage and Path(settings.train.storage).resolve() == self.path:
@@ -75,11 +76,11 @@ class RunFolder:
             raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
         with lock:
             checkpoints = self.checkpoints(settings)
-            self._require_same_run(settings, checkpoints)
+            settings = self._same_run(settings, checkpoints)
             replace_text(self.marker, json.dumps({"format": FORMAT}))
             checkpoints.claim()
             replace_text(self.config, to_yaml(settings))
-            yield checkpoints
+            yield settings, checkpoints
 
     def log(self, metrics: dict[str, Any], trajectories: Sequence[Trajectory]) -> None:
         self.trajectories.mkdir(exist_ok=True)
@@ -107,7 +108,7 @@ class RunFolder:
             if int(file.stem.removeprefix("step-")) > step:
                 file.unlink()
 
-    def _require_same_run(self, settings: Settings, checkpoints: Checkpoints) -> None:
+    def _same_run(self, settings: Settings, checkpoints: Checkpoints) -> Settings:
         saved = checkpoints.saved()
         earlier = [from_yaml(checkpoints.text(saved[-1].step, self.config.name))] if saved else []
         if self.config.exists():
@@ -116,13 +117,17 @@ class RunFolder:
                 raise UserError(
                     f"This run's checkpoints are in {before.address}. Copy them to train.storage."
                 )
+        has_learnt = saved or self.warm_start.exists() or self.read_metrics()
+        if earlier and has_learnt:
+            settings = as_started(settings, earlier[0])
         changes = (change for other in earlier for change in differences(other, settings).items())
         changed = {key: values for key, values in changes if not key.startswith(MAY_CHANGE)}
-        if changed and (saved or self.warm_start.exists() or self.read_metrics()):
+        if changed and has_learnt:
             named = "; ".join(f"{key} was {old!r}, is now {new!r}" for key, (old, new) in changed.items())
             raise UserError(f"{self.path} holds a run with other settings: {named}. Choose another --out.")
         if changed:
             remove_folder(self.inputs)  # the first start failed before it had learnt anything
+        return settings
 
 
 def require_durable(place: Path | str | None) -> None:

@@ -6,7 +6,7 @@ import secrets
 import socket
 import threading
 from collections.abc import AsyncIterator, Awaitable
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -32,6 +32,7 @@ class Job:
         self.retrieval = retrieval
         self.deadline = deadline
         self.actors: list[Any] = []
+        self.resources = ExitStack()  # given back after the actors have ended
         self.retriever: Retriever = client.connect(
             retrieval.address or self.service, encoder=retrieval.encoder
         )
@@ -67,6 +68,7 @@ async def start_job(
     finally:
         for actor in job.actors:
             ray.kill(actor)
+        job.resources.close()
         await job.retriever.close()
         if retrieval.index:
             from retrieval_service.serving import remove

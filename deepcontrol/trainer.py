@@ -16,15 +16,16 @@ from deepcontrol.batches import evaluation_requests, step_requests
 from deepcontrol.console import progress, say, warn
 from deepcontrol.inputs import Inputs
 from deepcontrol.journal import Journal
-from deepcontrol.layout import cluster_layout
+from deepcontrol.layout import Layout
 from deepcontrol.metrics import answer_metrics, diagnose, step_metrics, usable
 from deepcontrol.models import export_model
+from deepcontrol.pairing import actor_places
 from deepcontrol.rollouts import Rollouts
 from deepcontrol.services import Job, start_job
+from deepcontrol.sync import WeightSync
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.records import Trajectory
 from learner.actor import LearnerGroup
-from learner.memory import estimate_memory
 from learner.reward import assign_rewards
 
 MAX_BAD_STEPS = 3  # in a row, with a skipped update
@@ -32,18 +33,19 @@ PROBE_TOKENS = 128  # of a real prompt, on which every worker must agree with th
 
 
 class Trainer:
-    def __init__(self, inputs: Inputs, journal: Journal, job: Job) -> None:
-        self.inputs, self.journal, self.job = inputs, journal, job
-        self.layout = cluster_layout(inputs.settings)
-        self.settings = settings = self.layout.settings
+    def __init__(self, inputs: Inputs, journal: Journal, job: Job, layout: Layout) -> None:
+        self.inputs, self.journal, self.job, self.layout = inputs, journal, job, layout
+        self.settings = settings = layout.settings
+        worker_places, learner_places = job.resources.enter_context(actor_places(layout))
         self.schedule = Schedule(settings.control, journal.progress.horizon, settings.seed)
         names = [f"{job.name}/controller-{index}" for index in range(settings.control.replicas)]
         job.actors += start_controllers(settings.control, job.retriever, names)
-        self.learner = LearnerGroup(self.layout.ranks, job.name, **self.layout.learner_options)
+        self.learner = LearnerGroup(job.name, learner_places)
         job.actors += self.learner.actors
-        self.rollouts = Rollouts(job, self.layout, ControllerClient(names))
+        self.rollouts = Rollouts(job, layout, ControllerClient(names), worker_places)
         chat = Chat(load_tokenizer(settings.model), settings.protocol)
-        self._probe = chat.prompt(inputs.train[0].question)[:PROBE_TOKENS]
+        probe = chat.prompt(inputs.train[0].question)[:PROBE_TOKENS]
+        self.sync = WeightSync(self.learner, self.rollouts, layout, probe)
         self._bad_steps = 0
         self._learning: asyncio.Future = asyncio.ensure_future(asyncio.sleep(0))
         self._saving: asyncio.Future = self._learning
@@ -97,6 +99,8 @@ class Trainer:
         self, metrics: dict[str, Any], trajectories: list[Trajectory], ahead: asyncio.Task | None
     ) -> None:
         step, train = metrics["step"], self.settings.train
+        with timed(metrics, "sync"):
+            await self._leave_gpus_to_learner()
         with timed(metrics, "learn"):
             metrics |= await self._ask_learner("step", usable(trajectories))
         self._bad_steps = self._bad_steps + 1 if metrics["skipped_updates"] else 0
@@ -117,12 +121,13 @@ class Trainer:
         if self.settings.warm_start.episodes and not model.exists() and not self.journal.progress.step:
             episodes = await warm_start.demonstrations(self.rollouts, self.inputs.train, self.settings)
             updates = warm_start.updates(episodes, self.settings)
+            await self._leave_gpus_to_learner()
             with progress("Warm start", len(updates)) as advance:
                 for batch, lr in updates:
                     loss = await self._ask_learner("imitate", batch, lr)
                     advance(1)
             say(f"Warm start: {len(episodes)} scripted episodes, last loss {loss:.3f}")
-            export_model(await self.learner.weights(0, self._probe), self.settings, model)
+            export_model(await self.learner.weights(0, self.sync.probe), self.settings, model)
         if model.exists():
             for file in sorted(model.glob("*.safetensors")):
                 await self._ask_learner("adopt", np.fromfile(file, np.uint8))
@@ -145,8 +150,12 @@ class Trainer:
     async def _publish(self, step: int) -> None:
         """Version 0 is the base model, so the weights after `step` steps are version `step + 1`."""
         if self.rollouts.version != step + 1:
-            self._weights = self.learner.weights(step + 1, self._probe)
-            await self.rollouts.publish(step + 1, self._weights)
+            self._weights = await self.sync.publish(step + 1)
+
+    async def _leave_gpus_to_learner(self) -> None:
+        """Until the next weights are published."""
+        if self.layout.engine.sleeps:
+            await self.rollouts.sleep()
 
     async def _checkpoint(self) -> None:
         await self.job.call("The learner: a checkpoint", self.journal.checkpoint(self.learner.state()))
@@ -170,13 +179,13 @@ async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Train
     async with start_job(
         inputs.settings.retrieval, inputs.settings.train.deadline, journal.folder.path
     ) as job:
-        trainer = Trainer(inputs, journal, job)
-        memory = estimate_memory(trainer.settings, trainer.layout.ranks)
-        say(check.describe_layout(trainer.layout, memory))
+        layout, memory = check.layout_and_memory(inputs.settings)
+        say(check.describe_layout(layout, memory))
         journal.require_room(memory.checkpoint)
+        trainer = Trainer(inputs, journal, job, layout)
 
         async def start_learner() -> None:
-            if trainer.layout.learner_options.get("num_gpus", 1) < 1:
+            if layout.settings.rollout.colocate:
                 await trainer.rollouts.ready()  # or vLLM would count the learner's memory as its own
             await job.call("The learner: starting", trainer.learner.start(trainer.settings))
 

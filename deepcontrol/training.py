@@ -32,7 +32,7 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
     folder = RunFolder(out)
     if index := settings.retrieval.index:  # later commands read the saved settings from anywhere
         settings = replace(settings, retrieval=replace(settings.retrieval, index=str(Path(index).resolve())))
-    with folder.claim(settings) as checkpoints:
+    with folder.claim(settings) as (settings, checkpoints):
         inputs = prepare_inputs(settings, folder.inputs)
         journal = Journal(inputs, folder, checkpoints)
         with cluster.connect():

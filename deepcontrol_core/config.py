@@ -16,6 +16,9 @@ from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.settings import Settings
 
 ADAPTER = TypeAdapter(Settings)
+LORA_RATES = {"learner.lr": 1e-5, "learner.critic_lr": 1e-4}
+# A stored config that lacks one of these is from before the setting existed, and ran like this.
+IF_NOT_STORED = {"control.bridges": False, "control.expand_gold_above": None, "learner.imitation": 0.0}
 TEMPLATE_FIELDS = {
     "prompt": "question",
     "results": "items",
@@ -41,7 +44,10 @@ TYPES = {key: hint for key, hint, _ in walk()}
 
 
 def load_settings(path: Path | None = None, overrides: Sequence[str] = ()) -> Settings:
-    values = _read(path) if path else {}
+    return _validated(_read(path) if path else {}, path, overrides)
+
+
+def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[str] = ()) -> Settings:
     origins = dict.fromkeys(values, str(path))
     for override in overrides:
         key, equals, text = override.partition("=")
@@ -51,18 +57,23 @@ def load_settings(path: Path | None = None, overrides: Sequence[str] = ()) -> Se
         values[key] = text if is_text else _parse(text, f"Override {key}")
         origins[key] = "The command line"
 
+    if values.get("learner.lora"):
+        values = LORA_RATES | values
     nested: dict[str, Any] = {}
     for key, value in values.items():
         if key not in TYPES:
             raise UserError(f"{origins[key]}: {_unknown(key)}")
-        if isinstance(value, bool) and TYPES[key] is not bool:  # pydantic would read `yes` as 1
+        if isinstance(value, bool) and TYPES[key] not in (
+            bool,
+            bool | None,
+        ):  # pydantic would read `yes` as 1
             raise UserError(f"{origins[key]}: {key} is {value}, but it is not a switch.")
         *sections, name = key.split(".")
         place = nested
         for section in sections:
             place = place.setdefault(section, {})
         is_list = get_origin(TYPES[key]) is tuple
-        place[name] = [value] if is_list and not isinstance(value, list) else value
+        place[name] = [value] if is_list and not isinstance(value, list | tuple) else value
     try:
         settings = ADAPTER.validate_python(nested)
     except ValidationError as invalid:
@@ -80,9 +91,16 @@ def to_yaml(settings: Settings) -> str:
     return yaml.safe_dump(ADAPTER.dump_python(settings, mode="json"), sort_keys=False, allow_unicode=True)
 
 
-def from_yaml(text: str) -> Settings:
-    """The inverse of `to_yaml`."""
-    return ADAPTER.validate_python(yaml.safe_load(text))
+def from_yaml(text: str, path: Path | None = None) -> Settings:
+    """The inverse of `to_yaml`, of this release or an earlier one."""
+    return _validated(IF_NOT_STORED | _values(text, path), path)
+
+
+def as_started(settings: Settings, stored: Settings) -> Settings:
+    """The settings to resume with: a default that came after a run began is not forced on it."""
+    values, earlier, defaults = (_as_values(each) for each in (settings, stored, Settings()))
+    kept = {k: old for k, old in IF_NOT_STORED.items() if earlier[k] == old and values[k] == defaults[k]}
+    return _validated(values | kept, None)
 
 
 def reference() -> str:
@@ -104,8 +122,12 @@ def reference() -> str:
 
 
 def differences(first: Settings, second: Settings) -> dict[str, tuple[Any, Any]]:
-    a, b = (dict(_flatten(dataclasses.asdict(settings))) for settings in (first, second))
+    a, b = _as_values(first), _as_values(second)
     return {key: (a[key], b[key]) for key in a if a[key] != b[key]}
+
+
+def _as_values(settings: Settings) -> dict[str, Any]:
+    return dict(_flatten(dataclasses.asdict(settings)))
 
 
 class _Loader(yaml.SafeLoader):
@@ -129,9 +151,13 @@ def _parse(text: str | bytes, origin: str) -> Any:
 
 def _read(path: Path) -> dict[str, Any]:
     try:
-        content = _parse(path.read_bytes(), str(path)) or {}
+        return _values(path.read_bytes(), path)
     except OSError as error:
         raise UserError(f"Cannot read the config {path}: {error.strerror}.") from None
+
+
+def _values(text: str | bytes, path: Path | None) -> dict[str, Any]:
+    content = _parse(text, str(path)) or {}
     if not isinstance(content, dict):
         raise UserError(f"{path} must hold settings by name, such as `model: NAME`.")
     return dict(_flatten(content))
@@ -167,6 +193,10 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "control.gain_ceiling must be above control.gain_floor."
     if settings.learner.algorithm == "grpo" and settings.train.samples < 2:
         yield "GRPO compares episodes of one question. Set train.samples to 2 or more."
+    if settings.learner.lora and settings.learner.offload:
+        yield "learner.offload is for full training: LoRA's optimiser is small. Turn one of them off."
+    if settings.rollout.colocate and settings.rollout.tensor_parallel > 1:
+        yield "A tensor-parallel engine needs GPUs of its own. Set rollout.colocate=false."
     sources = [name for name in ("address", "index", "corpus") if getattr(retrieval, name)]
     if len(sources) > 1:
         yield f"retrieval has both {sources[0]} and {sources[1]}. Clear one, with null or []."

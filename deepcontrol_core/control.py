@@ -15,6 +15,8 @@ class Candidate:
     passage: Passage
     novelty: float
     gain: float = 0.0  # in the gold score, were it shown; the worker measures it
+    gold_score: float = 0.0  # with that gain
+    is_bridge: bool = False  # it names another source, which holds the answer
 
 
 @dataclass(frozen=True)
@@ -41,7 +43,9 @@ class Verdict:
 
 
 class Controller(Protocol):
-    async def assess(self, found: Sequence[Passage], earlier: Sequence[str], shown: set[str]) -> Assessment:
+    async def assess(
+        self, found: Sequence[Passage], earlier: Sequence[str], shown: set[str], answers: Sequence[str]
+    ) -> Assessment:
         """A search's novelty against the passages of earlier steps, and which passages to score."""
 
     async def resolve(

@@ -1,6 +1,6 @@
 """What a retriever returns. A source is a tree: document, nested sections, passages as leaves."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -42,6 +42,11 @@ class Node:
     @property
     def is_passage(self) -> bool:
         return self.corpus_id is not None
+
+
+def next_to_open(path: Sequence[str], numbers: Mapping[str, int]) -> list[int]:
+    """The agent's id for the deepest node of a path that it has been shown, if it has been shown any."""
+    return [numbers[node] for node in path if node in numbers][-1:]
 
 
 class Retriever(Protocol):

@@ -66,6 +66,7 @@ class Turn:
     retrieval_seconds: float | None = None
     guidance: Guidance | None = None  # sent in the reply
     complied: bool | None = None  # with the previous turn's guidance, if there was any
+    thought: int = 0  # tokens before its action; counted only where it complied
     reward: float = 0.0  # paid on its last token
 
     @property
@@ -89,6 +90,8 @@ class SearchStep:
     utility: float | None = None
     # The passages that were tried out for expand guidance: corpus id, novelty and gain.
     candidates: list[tuple[str, float, float]] = field(default_factory=list)
+    base_score: float = 0.0  # the gold score that their gains start from
+    bridges: list[str] = field(default_factory=list)  # those of them that lead to the answer
 
 
 @dataclass
@@ -104,6 +107,8 @@ class Trajectory:
     end: EndReason
     reward: float = 0.0  # of the outcome, without dense rewards and dead ends
     given: list[Shown] = field(default_factory=list)  # passages in the prompt, under the rag protocol
+    # For each turn whose reply held expand guidance: the tokens of that reply without it.
+    plain_replies: dict[int, list[int]] = field(default_factory=dict)
 
     @property
     def answer(self) -> str | None:
@@ -123,7 +128,7 @@ class Weights:
     """A version of the policy on its way to the rollout workers."""
 
     version: int
-    shards: list[np.ndarray]  # each the bytes of a safetensors file
-    names: frozenset[str]  # every tensor that the shards must hold
+    shards: list[np.ndarray]  # each the bytes of a safetensors file; none if the tensors come another way
+    shapes: dict[str, tuple[int, ...]]  # of every tensor, in the order that the learner sends them
     probe: list[int]
     probe_logprobs: list[float]  # the learner's, for probe[1:]; an engine must reproduce them

@@ -60,3 +60,8 @@ def _fold(text: str) -> str:
 def _tokens(text: str) -> list[str]:
     """Answers like "The The", "A+" and "*" normalise to nothing, yet must differ from no answer."""
     return normalize(text).split() or _PUNCTUATION.sub("", _fold(text)).split() or _fold(text).split()
+
+
+def names(text: str, title: str) -> bool:
+    """Whether a text mentions a source's title, less any qualifier in brackets."""
+    return contains_answer(text, [title.partition(" (")[0]])

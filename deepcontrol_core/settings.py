@@ -85,14 +85,27 @@ class ProtocolSettings(Section):
 @dataclass(frozen=True)
 class RolloutSettings(Section):
     engine: Literal["auto", "vllm", "transformers"] = setting("auto", "`auto` is vLLM on a GPU only.")
-    workers: int | None = setting(None, "Rollout actors; by default one, or a quarter of the GPUs.", ge=1)
+    workers: int | None = setting(
+        None, "Rollout actors; by default one a GPU if colocated, and else a quarter of the GPUs.", ge=1
+    )
+    colocate: bool | None = setting(
+        None,
+        "Put a worker and a learner rank on each GPU, taking turns. By default they do on one GPU, and on "
+        "more unless `workers`, `tensor_parallel`, `learner.ranks` or `train.max_staleness` is set.",
+    )
+    tensor_parallel: int = setting(1, "GPUs of one machine for each vLLM engine.", ge=1)
+    sync: Literal["auto", "direct", "store"] = setting(
+        "auto",
+        "How weights reach the workers: `direct` by CUDA IPC, NCCL or gloo, or through Ray's object `store`. "
+        "`auto` is direct on GPUs.",
+    )
     concurrency: int = setting(256, "Episodes that a worker runs at once.", ge=1)
     deterministic: bool = setting(
         False, "Run one sequence at a time, so that a run repeats exactly. Slow; transformers engine only."
     )
     temperature: float = setting(1.0, "Sampling temperature in training.", gt=0)
     gpu_memory: float | None = setting(
-        None, "vLLM's share of its GPU; by default 0.85, or 0.3 beside the learner.", gt=0, lt=1
+        None, "vLLM's share of its GPU; by default 0.85, less what a colocated learner holds.", gt=0, lt=1
     )
 
 
@@ -116,12 +129,14 @@ class ControlSettings(Section):
     resolution: bool = setting(True, "Give expand guidance.")
     max_candidates: int = setting(4, "Passages of a search that are scored one by one.", ge=1)
     max_targets: int = setting(2, "Passages that expand guidance aims at.", ge=1)
-    expand_above: float = setting(0.5, "The utility that makes a passage a target.")
+    expand_above: float = setting(0.5, "The utility that makes a passage a target...")
+    expand_gold_above: float | None = setting(-2.0, "...if it also brings the gold score above this.")
+    bridges: bool = setting(True, "With no target, aim at a passage that names a source holding the answer.")
     extent: bool = setting(True, "Give stop and continue guidance.")
     stop_below: float = setting(0.2, "Stop when the last steps all had less utility than this.")
     stop_window: int = setting(1, "How many steps that takes.", ge=1)
     stop_gold_above: float | None = setting(
-        -1.0, "Stop only if the gold score has been above this, so that the answer is within reach."
+        -1.0, "Stop only once a step has raised the gold score to above this."
     )
     continue_above: float = setting(0.25, "Continue when the last steps all had at least this utility...")
     continue_gold_below: float = setting(-2.0, "...and the gold score is still at most this.")
@@ -145,9 +160,13 @@ class RewardSettings(Section):
 @dataclass(frozen=True)
 class LearnerSettings(Section):
     algorithm: Literal["ppo", "grpo"] = setting("ppo", "GRPO has no critic; it needs `train.samples` > 1.")
-    ranks: int | None = setting(None, "FSDP2 ranks; by default one, or the GPUs that rollout leaves.", ge=1)
-    lr: float = setting(5e-7, "The policy's learning rate.", gt=0)
-    critic_lr: float = setting(1e-5, "The critic's learning rate.", gt=0)
+    ranks: int | None = setting(None, "FSDP2 ranks; by default one for each GPU that it has.", ge=1)
+    lora: int = setting(0, "Train LoRA adapters of this rank over frozen weights; 0 trains them all.", ge=0)
+    critic: Literal["separate", "shared"] = setting(
+        "separate", "PPO's critic is a network of its own, or only a value head on the policy's trunk."
+    )
+    lr: float = setting(5e-7, "The policy's learning rate; with LoRA, 1e-5 by default.", gt=0)
+    critic_lr: float = setting(1e-5, "The critic's learning rate; with LoRA, 1e-4 by default.", gt=0)
     weight_decay: float = setting(0.01, "AdamW's.", ge=0)
     mini_batch: int = setting(256, "Episodes an update.", ge=1)
     epochs: int = setting(1, "Passes over each step's episodes.", ge=1)
@@ -157,10 +176,19 @@ class LearnerSettings(Section):
     value_clip: float = setting(0.5, "How far a value may move from the old one.", gt=0)
     kl: float = setting(0.05, "The weight of the KL to the reference; 0 loads no reference.", ge=0)
     entropy: float = setting(0.01, "The weight of the entropy bonus.", ge=0)
+    imitation: float = setting(
+        3.0,
+        "The weight of imitating guided actions, in their episode retold without the guidance. "
+        "0 trains on episodes as they were, as the paper does.",
+        ge=0,
+    )
     max_engine_weight: float = setting(2.0, "Caps the learner-to-engine importance weight.", ge=1)
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm.", gt=0)
-    pack_tokens: int = setting(4096, "Tokens in one forward pass. Lower it to save memory.", ge=1)
-    recompute: bool = setting(False, "Recompute activations: much less memory, a third more time.")
+    pack_tokens: int | None = setting(None, "Tokens in one forward pass; by default, as many as fit.", ge=1)
+    recompute: bool | None = setting(
+        None, "Recompute activations, for a third more time. By default only in as many layers as must."
+    )
+    offload: bool = setting(False, "Keep weights, gradients and the optimiser in the machine's own memory.")
 
 
 @dataclass(frozen=True)

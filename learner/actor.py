@@ -2,7 +2,7 @@
 
 import asyncio
 import socket
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,15 +13,15 @@ from deepcontrol_core.settings import Settings
 
 @ray.remote(num_cpus=0)
 class LearnerRank:
-    def host(self, ranks: int) -> tuple[str, int]:
-        """Opens the store that the ranks meet at, on the address that Ray already uses."""
+    def host(self) -> tuple[str, int]:
+        """Opens the store that ranks and engines meet at, on the address that Ray already uses."""
         from torch.distributed import TCPStore
 
         address = ray.util.get_node_ip_address()
         listener = socket.create_server((address, 0))
         port = listener.getsockname()[1]
         self.store = TCPStore(
-            address, port, ranks, True, wait_for_workers=False, master_listen_fd=listener.detach()
+            address, port, None, True, wait_for_workers=False, master_listen_fd=listener.detach()
         )
         return address, port
 
@@ -34,9 +34,9 @@ class LearnerRank:
 
         disable_progress_bar()
         if meeting:
-            store = dist.TCPStore(*meeting, ranks) if rank else self.store
-            backend = "nccl" if settings.device == "cuda" else "gloo"
-            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+            on_gpu = "cuda:nccl,cpu:gloo" if settings.learner.offload else "nccl"
+            backend = on_gpu if settings.device == "cuda" else "gloo"
+            dist.init_process_group(backend, store=dist.TCPStore(*meeting), rank=rank, world_size=ranks)
         self.learner = Learner(settings, Ranks(settings.device, settings.dtype))
 
     def call(self, method: str, *arguments: Any) -> Any:
@@ -49,23 +49,32 @@ class LearnerRank:
 class LearnerGroup:
     """Makes each call on every rank, and answers with rank 0's result."""
 
-    def __init__(self, ranks: int, name: str, **options: Any) -> None:
+    def __init__(self, name: str, places: Sequence[dict[str, Any]]) -> None:
+        """`places` has Ray's options for each rank."""
         self.actors = [
             LearnerRank.options(name=f"{name}/learner-{rank}", **options).remote()  # type: ignore[attr-defined]
-            for rank in range(ranks)
+            for rank, options in enumerate(places)
         ]
+        self._meeting: tuple[str, int] | None = None
+
+    async def meeting(self) -> tuple[str, int]:
+        self._meeting = self._meeting or await self.actors[0].host.remote()
+        return self._meeting
 
     async def start(self, settings: Settings) -> None:
         ranks = len(self.actors)
-        meeting = await self.actors[0].host.remote(ranks) if ranks > 1 else None
+        meeting = await self.meeting() if ranks > 1 or settings.learner.offload else None
         await asyncio.gather(
             *(a.start.remote(settings, rank, ranks, meeting) for rank, a in enumerate(self.actors))
         )
 
     async def call(self, method: str, *arguments: Any) -> Any:
         """A method of `Learner`."""
+        return (await self.call_each(method, *arguments))[0]
+
+    async def call_each(self, method: str, *arguments: Any) -> list[Any]:
         shared = [ray.put(argument) for argument in arguments] if len(self.actors) > 1 else arguments
-        return (await asyncio.gather(*(actor.call.remote(method, *shared) for actor in self.actors)))[0]
+        return await asyncio.gather(*(actor.call.remote(method, *shared) for actor in self.actors))
 
     def weights(self, version: int, probe: list[int]) -> ray.ObjectRef:
         """Left in the object store, for the workers to fetch."""

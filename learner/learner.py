@@ -1,7 +1,9 @@
 """The learner: the policy, its critic and its reference, and everything that changes or copies them."""
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,7 +11,9 @@ from torch import nn
 
 from deepcontrol_core.records import Trajectory, Weights
 from deepcontrol_core.settings import Settings
-from learner.networks import Critic, Policy, load_language_model
+from learner import lora
+from learner.memory import plan_memory, room_here
+from learner.networks import Critic, Policy, load_language_model, recomputing
 from learner.packing import Pack
 from learner.ppo import MiniBatch, PolicyStep
 from learner.ranks import Ranks, assign, whole
@@ -17,47 +21,61 @@ from learner.samples import Sample
 from learner.shards import from_shard, to_shards
 from learner.trainable import Trainable
 
+Tensors = Iterator[tuple[str, torch.Tensor]]
+
 
 class Learner:
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self.settings = settings
         self.ranks = ranks
-        s, name = settings.learner, settings.model
-        self.model = load_language_model(name, torch.float32, s.recompute)
-        self.policy = Trainable(Policy(self.model), s.lr, s, ranks)
-        self.trainables = {"policy": self.policy}
-        # Modules that start as copies of the policy's, or of its trunk, by the prefix of its names.
-        self.copies: list[tuple[str, nn.Module]] = [("", self.model)]
+        self.memory = plan_memory(settings, ranks.count, ranks.least(room_here(settings, ranks.count)))
+        s, is_ppo = settings.learner, settings.learner.algorithm == "ppo"
         self.reference = None
-        if s.kl:
-            self.reference = ranks.place(Policy(load_language_model(name, ranks.dtype)).requires_grad_(False))
-            self.copies.append(("", self.reference.model))
-        if s.algorithm == "ppo":
-            critic = Critic(load_language_model(name, torch.float32, s.recompute))
+        # Modules that start as copies of the base model, or of its trunk, by the prefix of its names.
+        self.copies: list[tuple[str, nn.Module]] = []
+        if s.kl or s.lora:
+            base = load_language_model(settings.model, ranks.dtype).requires_grad_(False)
+            self.reference = ranks.place(Policy(base), s)
+            self.copies.append(("", base))
+
+        def trainable_model() -> Any:
+            model = (
+                lora.with_adapter(base, s.lora)
+                if s.lora
+                else load_language_model(settings.model, torch.float32)
+            )
+            return recomputing(model, self.memory.recomputed)
+
+        self.model = trainable_model()
+        self.policy = Trainable(Policy(self.model, is_ppo and s.critic == "shared"), s.lr, s, ranks)
+        self.trainables = {"policy": self.policy}
+        own = [("", self.model)]
+        if is_ppo and s.critic == "separate":
+            critic = Critic(trainable_model())
             self.trainables["critic"] = Trainable(critic, s.critic_lr, s, ranks)
-            self.copies.append((f"{self.model.base_model_prefix}.", critic.trunk))
+            own.append((f"{self.model.base_model_prefix}.", critic.trunk))
+        self.copies += [] if s.lora else own
 
     def step(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         """Learns from episodes whose turns have their rewards."""
-        samples = [Sample.of(trajectory) for trajectory in trajectories if trajectory.turns]
+        s, temperature = self.settings.learner, self.settings.rollout.temperature
+        samples = [Sample.of(trajectory, s.imitation > 0) for trajectory in trajectories if trajectory.turns]
         if not samples:
             return {"skipped_updates": 1}
-        step = PolicyStep(samples, self.settings.learner, self.ranks, self.settings.rollout.temperature)
-        return step.run(self.policy, self.trainables.get("critic"), self.reference)
+        step = PolicyStep(samples, s, self.ranks, temperature, self.memory.pack_tokens)
+        return step.run(self.policy, self.trainables.get("critic"), self.reference if s.kl else None)
 
     def imitate(self, trajectories: Sequence[Trajectory], lr: float) -> float:
         """One update towards the turns that stood in scripted episodes. Returns the loss."""
-        batch = MiniBatch.of(
-            [Sample.of(t) for t in trajectories], self.settings.learner.pack_tokens, self.ranks
-        )
+        batch = MiniBatch.of([Sample.of(t) for t in trajectories], self.memory.pack_tokens, self.ranks)
         total = np.zeros(1)
         for pack in batch.packs:
             with self.ranks.autocast():
-                logprobs, _ = self.policy.network(pack, 1.0)
+                logprobs = self.policy.network(pack, 1.0).logprobs
             loss = -logprobs * pack.gather(lambda sample: sample.mask(slice(1)))
             self.policy.backward(loss, batch.tokens)
             total += float(loss.detach().sum())
-        (group,) = self.policy.optimiser.param_groups
+        group = self.policy.optimiser.param_groups[0]
         group["lr"] = lr
         self.policy.update()
         group["lr"] = self.settings.learner.lr
@@ -66,26 +84,39 @@ class Learner:
     def adopt(self, shard: np.ndarray) -> None:
         """Takes part of a warm-started model as the start of the policy, the reference and the critic."""
         self.policy.optimiser.state.clear()
+        if self.settings.learner.lora:
+            lora.reset(self.model)
         for name, tensor in from_shard(shard).items():
             for prefix, module in self.copies:
                 if name.startswith(prefix):
                     assign(module.get_parameter(name.removeprefix(prefix)), tensor)
 
     @torch.no_grad()
-    def weights(self, version: int, probe: list[int]) -> Weights:
-        """The policy in the engines' precision. Only rank 0 keeps the shards."""
-        tokens = np.array(probe)
-        sample = Sample(tokens, np.arange(1, len(tokens)), np.zeros(0), np.zeros(0), [], 0)
+    def describe(self, version: int, probe: list[int]) -> Weights:
+        """All but the tensors. A step's memory is given back, for an engine on the same GPU to wake up in."""
+        tokens, nothing = np.array(probe), np.zeros(0)
+        sample = Sample(tokens, np.arange(1, len(tokens)), nothing, nothing, [], 0, nothing, nothing)
         with self.ranks.autocast():
-            logprobs, _ = self.policy.network(Pack([sample], self.ranks.device), 1.0)
-        parameters = dict(self.model.named_parameters())
-        tensors = ((name, whole(parameter.to(self.ranks.dtype))) for name, parameter in parameters.items())
-        return Weights(version, list(self._shards(tensors)), frozenset(parameters), probe, logprobs.tolist())
+            logprobs = self.policy.network(Pack([sample], self.ranks.device), 1.0).logprobs
+        torch.cuda.empty_cache()
+        shapes = {name: tuple(p.shape) for name, p in self.copies[0][1].named_parameters()}
+        return Weights(version, [], shapes, probe, logprobs.tolist())
+
+    def weights(self, version: int, probe: list[int]) -> Weights:
+        """Only rank 0 keeps the shards."""
+        return replace(self.describe(version, probe), shards=list(self._shards(self.tensors())))
+
+    def send(self, sender: Callable[[Tensors, torch.device, int], Any]) -> Any:
+        """Gives the policy's tensors to a function, with this rank's device and number."""
+        result = sender(tensors := self.tensors(), self.ranks.device, self.ranks.rank)
+        for _ in tensors:  # a rank that sends nothing must still take part in each gather
+            pass
+        return result
 
     def state(self) -> Iterator[np.ndarray]:
         """What a checkpoint holds, a shard at a time. Only rank 0 yields."""
 
-        def tensors() -> Iterator[tuple[str, torch.Tensor]]:
+        def tensors() -> Tensors:
             for role, trainable in self.trainables.items():
                 yield from ((f"{role}:{key}", tensor) for key, tensor in trainable.state())
             if self.reference and self.settings.warm_start.episodes:  # otherwise it is the base model
@@ -101,14 +132,23 @@ class Learner:
             else:
                 self.trainables[role].restore(key, tensor)
 
-    def _shards(self, tensors: Iterator[tuple[str, torch.Tensor]]) -> Iterator[np.ndarray]:
+    @torch.no_grad()
+    def tensors(self) -> Tensors:
+        """The policy as a plain model, in the engines' precision."""
+        is_lora = self.settings.learner.lora
+        for name, tensor in (
+            lora.merged(self.copies[0][1], self.model) if is_lora else self.model.named_parameters()
+        ):
+            yield name, whole(tensor.to(self.ranks.dtype))
+
+    def _shards(self, tensors: Tensors) -> Iterator[np.ndarray]:
         if self.ranks.rank == 0:
             yield from to_shards(tensors)
         for _ in tensors:  # the other ranks must still take part in each gather
             pass
 
 
-def policy_tensors(shards: Iterator[np.ndarray]) -> Iterator[tuple[str, torch.Tensor]]:
+def policy_tensors(shards: Iterator[np.ndarray]) -> Tensors:
     """A checkpoint's policy, under the names that transformers gives its weights."""
     for shard in shards:
         for key, tensor in from_shard(shard).items():

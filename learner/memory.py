@@ -1,41 +1,88 @@
-"""How much memory a learner rank needs, worked out from the model's config alone."""
+"""How much memory a learner rank needs, from the model's config alone, and the passes that fit in it."""
 
 from dataclasses import dataclass
 
+import psutil
 import torch
+from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from deepcontrol_core.settings import Settings
 
 SAMPLED_SHARE = 0.25  # of a pack's tokens; about an eighth is usual
+PACK_SIZES = (16384, 8192, 4096, 2048, 1024)  # beyond the first, sharing the prompt saves nothing more
+USABLE = {"cuda": 0.85, "cpu": 0.4}  # on a CPU, the engine and the retriever need theirs
+USUAL_GPU = 80e9  # assumed by a driver that has none
 
 
 @dataclass(frozen=True)
 class Memory:
-    state: float  # bytes of weights, gradients and optimiser moments
-    activations: float  # bytes, for the largest pack
-    checkpoint: float  # bytes on disk, for all ranks together
+    """In bytes, for one rank."""
+
+    pack_tokens: int
+    recomputed: int  # layers whose activations are computed again in the backward pass
+    resident: float  # what stays on the device between steps, and while they are published
+    state: float  # weights, gradients and optimiser moments, during a step
+    activations: float  # for the largest pack
+    checkpoint: float  # on disk, for all ranks together
+    room: float  # what the plan had to fit in
 
     @property
     def total(self) -> float:
         return self.state + self.activations
 
 
-def estimate_memory(settings: Settings, ranks: int) -> Memory:
+def room_here(settings: Settings, ranks: int) -> float:
+    """The bytes that one rank may use on this machine."""
+    if settings.device != "cuda":
+        return USABLE["cpu"] * psutil.virtual_memory().total / ranks
+    total = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else USUAL_GPU
+    stays_awake = settings.rollout.colocate and settings.train.max_staleness
+    return total * (USABLE["cuda"] - ((settings.rollout.gpu_memory or 0) if stays_awake else 0))
+
+
+def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
+    """What the settings leave open: the largest pack, and the least recomputation, that fit in `room`."""
     s, config = settings.learner, AutoConfig.from_pretrained(settings.model)
     with torch.device("meta"):
-        parameters = AutoModelForCausalLM.from_config(config).num_parameters()
-    width = 4 if settings.dtype == "float32" else 2
+        model = AutoModelForCausalLM.from_config(config)
+    parameters, hidden, layers = model.num_parameters(), config.hidden_size, config.num_hidden_layers
+    width = 2 if settings.dtype == "bfloat16" else 4
+    networks = 2 if s.algorithm == "ppo" and s.critic == "separate" else 1
+
     # Each network keeps a weight and two moments; they take turns to hold gradients.
-    networks = 2 if s.algorithm == "ppo" else 1
-    state = parameters * (12 * networks + 4 + (width if s.kl else 0)) / ranks
-    hidden = config.hidden_size
-    if width == 2 or ranks > 1:  # the compute copy: all of it, or under FSDP the embeddings and the head
-        state += width * (parameters if ranks == 1 else 2 * config.vocab_size * hidden)
+    if s.lora:
+        linears = (module for module in model.base_model.modules() if isinstance(module, nn.Linear))
+        trained = s.lora * sum(linear.in_features + linear.out_features for linear in linears)
+        kept, working = width * parameters + 12 * networks * trained, 4.0 * trained
+    else:
+        trained = parameters
+        kept, working = parameters * (12 * networks + (width if s.kl else 0)) / ranks, 4 * parameters / ranks
+        if s.offload and settings.device == "cuda":
+            kept = working = 0
+        if ranks > 1 or s.offload:  # gathered, with their gradients: the embeddings and the head
+            working += (width + 4) * 2 * config.vocab_size * hidden
+        elif width == 2:
+            working += width * parameters
+
     layer = 16 * hidden + width * (8 * hidden + 4 * getattr(config, "intermediate_size", 4 * hidden))
-    layers = config.num_hidden_layers
-    token = 2 * layer + 4 * hidden * layers if s.recompute else layer * layers
-    token += SAMPLED_SHARE * 3 * width * config.vocab_size
+
+    def activations(pack: int, recomputed: int) -> float:
+        token = layer * (layers - recomputed + (2 if recomputed else 1)) + 4 * hidden * recomputed
+        return (token + SAMPLED_SHARE * 3 * width * config.vocab_size) * max(pack, longest)
+
+    longest, free = settings.protocol.episode_tokens, room - kept - working
+    counts = {None: range(layers + 1), True: [layers], False: [0]}[s.recompute]
+    sizes = [size for size in PACK_SIZES if size >= longest] or [longest]
+    pack = s.pack_tokens or next((size for size in sizes if activations(size, counts[0]) <= free), sizes[-1])
+    recomputed = next((count for count in counts if activations(pack, count) <= free), counts[-1])
+    has_warm_reference = settings.warm_start.episodes and (s.kl or s.lora)
     return Memory(
-        state, token * max(s.pack_tokens, settings.protocol.episode_tokens), 12 * networks * parameters
+        pack,
+        recomputed,
+        kept + width * parameters,
+        kept + working,
+        activations(pack, recomputed),
+        12 * networks * trained + (width * parameters if has_warm_reference else 0),
+        room,
     )

@@ -1,6 +1,6 @@
 """The policy and the critic: any transformers model, run on packs and read at sampled positions only."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -10,23 +10,38 @@ from transformers import AttentionInterface, AutoModelForCausalLM
 from deepcontrol_core.architectures import require_supported
 from learner.losses import logprobs_and_entropy
 from learner.packing import Pack, packed_attention
+from learner.ranks import transformer_layers
 
 AttentionInterface.register("deepcontrol_packed", packed_attention)
 
 SOFTMAX_ROWS = 512  # float32 copies of the logits exist for only this many tokens at a time
 
 
-def load_language_model(name: str, dtype: torch.dtype, recompute: bool = False) -> Any:
+def load_language_model(name: str, dtype: torch.dtype) -> Any:
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="deepcontrol_packed")
     require_supported(model.config)
-    if recompute:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-    # Recomputation needs training mode, but dropout would make the policy differ from the one that sampled.
-    model.train(recompute)
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
     return model
+
+
+def recomputing(model: Any, count: int) -> Any:
+    """The same model, whose first `count` layers keep no activations."""
+    if count:
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        for layer in transformer_layers(model)[count:]:
+            layer.gradient_checkpointing = False
+        # That needs training mode, but dropout would make the policy differ from the one that sampled.
+        model.train()
+        for module in model.modules():
+            if isinstance(module, nn.Dropout):
+                module.p = 0.0
+    return model
+
+
+def value_head(model: Any) -> nn.Linear:
+    head = nn.Linear(model.config.hidden_size, 1)
+    for parameter in head.parameters():
+        nn.init.zeros_(parameter)  # or the first advantages would be noise
+    return head
 
 
 def _inputs(pack: Pack) -> dict[str, Any]:
@@ -38,33 +53,45 @@ def _inputs(pack: Pack) -> dict[str, Any]:
     }
 
 
+class Output(NamedTuple):
+    """For each sampled token of a pack, [S]."""
+
+    logprobs: Tensor
+    entropy: Tensor  # where it was sampled
+    values: Tensor  # empty, unless the policy has a value head
+
+
 class Policy(nn.Module):
-    def __init__(self, model: Any) -> None:
+    def __init__(self, model: Any, with_values: bool = False) -> None:
         super().__init__()
         self.model = model
+        self.head = value_head(model) if with_values else None
 
-    def forward(self, pack: Pack, temperature: float) -> tuple[Tensor, Tensor]:
-        """Each sampled token's log-probability, and the entropy where it was sampled: [S] and [S]."""
-        logits = self.model(**_inputs(pack), logits_to_keep=pack.predictors).logits[0]
+    def forward(self, pack: Pack, temperature: float) -> Output:
+        result = self.model(
+            **_inputs(pack), logits_to_keep=pack.predictors, output_hidden_states=self.head is not None
+        )
         chunks = [
             checkpoint(logprobs_and_entropy, rows, targets, temperature, use_reentrant=False)
             for rows, targets in zip(
-                logits.split(SOFTMAX_ROWS), pack.targets.split(SOFTMAX_ROWS), strict=True
+                result.logits[0].split(SOFTMAX_ROWS), pack.targets.split(SOFTMAX_ROWS), strict=True
             )
         ]
         logprobs, entropies = zip(*chunks, strict=True)
-        return torch.cat(logprobs), torch.cat(entropies)
+        values = _values(self.head, result.hidden_states[-1], pack) if self.head else torch.zeros(0)
+        return Output(torch.cat(logprobs), torch.cat(entropies), values)
 
 
 class Critic(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
         self.trunk = model.base_model
-        self.head = nn.Linear(model.config.hidden_size, 1)
-        for parameter in self.head.parameters():
-            nn.init.zeros_(parameter)  # or the first advantages would be noise
+        self.head = value_head(model)
 
     def forward(self, pack: Pack) -> Tensor:
-        """The value of the state in which each sampled token was chosen: [S]."""
-        hidden = self.trunk(**_inputs(pack)).last_hidden_state[0, pack.predictors]
-        return self.head(hidden)[:, 0].float()
+        return _values(self.head, self.trunk(**_inputs(pack)).last_hidden_state, pack)
+
+
+def _values(head: nn.Module, hidden: Tensor, pack: Pack) -> Tensor:
+    """The value of the state in which each sampled token was chosen: [S]."""
+    return head(hidden[0, pack.predictors])[:, 0].float()

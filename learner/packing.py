@@ -13,6 +13,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from learner.samples import Sample
 
 QUERY_BLOCK = 256
+WORTH_SHARING = 8  # tokens; with none shared, attention needs no mask
 
 
 def shared_length(samples: Sequence[Sample]) -> int:
@@ -21,7 +22,8 @@ def shared_length(samples: Sequence[Sample]) -> int:
         return 0
     limit = min(sample.positions[0] for sample in samples) - 1
     heads = np.stack([sample.tokens[:limit] for sample in samples])
-    return int(np.append((heads == heads[0]).all(axis=0), False).argmin())
+    length = int(np.append((heads == heads[0]).all(axis=0), False).argmin())
+    return length if length >= WORTH_SHARING else 0
 
 
 class Pack:

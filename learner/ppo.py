@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from deepcontrol_core.settings import LearnerSettings
 from learner import losses
 from learner.advantages import group_advantages, moments, sample_gae, whiten
+from learner.networks import Output
 from learner.packing import Pack, plan_packs
 from learner.ranks import Ranks
 from learner.samples import Sample
@@ -35,7 +36,12 @@ class PolicyStep:
     from its own training pass; only the later ones need a pass of their own."""
 
     def __init__(
-        self, samples: Sequence[Sample], settings: LearnerSettings, ranks: Ranks, temperature: float
+        self,
+        samples: Sequence[Sample],
+        settings: LearnerSettings,
+        ranks: Ranks,
+        temperature: float,
+        pack_tokens: int,
     ) -> None:
         self.samples = samples
         self.settings = settings
@@ -43,72 +49,95 @@ class PolicyStep:
         self.temperature = temperature
         size = settings.mini_batch
         starts = range(0, len(samples), size)
-        self.batches = [MiniBatch.of(samples[i : i + size], settings.pack_tokens, ranks) for i in starts]
-        self.sums: dict[str, float] = defaultdict(float)
+        self.batches = [MiniBatch.of(samples[i : i + size], pack_tokens, ranks) for i in starts]
+        self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=ranks.device))
         self.norms: dict[str, list[float]] = defaultdict(list)
 
     def run(
         self, policy: Trainable, critic: Trainable | None, reference: nn.Module | None
     ) -> dict[str, float]:
-        if critic:
-            advantages = self._whitened(self._train_critic(critic))
-        else:
+        if self.settings.algorithm == "grpo":
+            old = self._outputs(policy.network, self.batches[1:])
             advantages = dict(zip(self.samples, group_advantages(self.samples), strict=True))
-        self._train_policy(policy, reference, advantages)
+        elif critic:
+            advantages = self._whitened(self._train_critic(critic))
+            old = self._outputs(policy.network, self.batches[1:])
+        else:  # the policy has the value head, and whitening needs every value before the first update
+            old = self._outputs(policy.network, self.batches)
+            advantages = self._whitened({pack: output.values for pack, output in old.items()})
+        anchors = self._outputs(reference, self.batches) if reference else {}
+        self._train_policy(policy, old, anchors, advantages)
         return self._metrics()
 
-    def _train_critic(self, critic: Trainable) -> PerToken:
-        """Returns the advantages, from the old values."""
-        s = self.settings
+    def _train_critic(self, critic: Trainable) -> dict[Pack, Tensor]:
+        """Returns the old values."""
         with torch.no_grad(), self.ranks.autocast():
             old = {pack: critic.network(pack) for pack in self._packs(self.batches[1:])}
-        advantages: PerToken = {}
-        for batch in self.batches * s.epochs:
+        for batch in self.batches * self.settings.epochs:
             for pack in batch.packs:
                 with self.ranks.autocast():
                     values = critic.network(pack)
-                for sample, before in pack.scatter(old.setdefault(pack, values.detach())).items():
-                    advantages[sample] = sample_gae(sample, before, s.gamma, s.lam)
-                returns = pack.gather(advantages.__getitem__) + old[pack]
-                loss = losses.value_loss(values, old[pack], returns, s.value_clip) * pack.gather(Sample.mask)
-                critic.backward(loss, batch.tokens)
-                self._record(value_loss=loss, value=old[pack])
+                before = old.setdefault(pack, values.detach())
+                critic.backward(self._value_loss(pack, values, before), batch.tokens)
             self.norms["critic_grad_norm"].append(critic.update())
-        return advantages
+        return old
 
-    def _whitened(self, advantages: PerToken) -> PerToken:
-        own = sum((moments(values[sample.mask()]) for sample, values in advantages.items()), np.zeros(3))
-        population = self.ranks.total(own)
-        return {sample: whiten(values, population) for sample, values in advantages.items()}
-
-    def _train_policy(self, policy: Trainable, reference: nn.Module | None, advantages: PerToken) -> None:
-        s = self.settings
-        old = self._logprobs(policy.network, self.batches[1:])
-        anchors = self._logprobs(reference, self.batches) if reference else {}
-        for batch in self.batches * s.epochs:
+    def _train_policy(
+        self, policy: Trainable, old: dict[Pack, Output], anchors: dict[Pack, Output], advantages: PerToken
+    ) -> None:
+        for batch in self.batches * self.settings.epochs:
             for pack in batch.packs:
                 with self.ranks.autocast():
-                    logprobs, entropy = policy.network(pack, self.temperature)
-                before = old.setdefault(pack, logprobs.detach())
-                engine = pack.gather(lambda sample: sample.engine_logprobs)
-                surrogate = losses.policy_loss(logprobs, before, pack.gather(advantages.__getitem__), s.clip)
-                surrogate = surrogate * losses.engine_weight(before, engine, s.max_engine_weight)
-                surrogate = surrogate * pack.gather(Sample.mask)
-                kl = losses.kl_divergence(logprobs, anchors.get(pack, logprobs))
-                policy.backward(surrogate + s.kl * kl - s.entropy * entropy, batch.tokens)
-                self._record(
-                    policy_loss=surrogate,
-                    kl=kl,
-                    entropy=entropy,
-                    logprob_gap=(before - engine).abs(),
-                    clip_fraction=(logprobs - before).expm1().abs() > s.clip,
-                )
+                    new = policy.network(pack, self.temperature)
+                before = old.setdefault(pack, Output(*(tensor.detach() for tensor in new)))
+                loss = self._policy_loss(pack, new, before, anchors.get(pack, new), advantages)
+                if policy.network.head:
+                    loss = loss + self._value_loss(pack, new.values, before.values)
+                policy.backward(loss, batch.tokens)
             self.norms["grad_norm"].append(policy.update())
 
+    def _policy_loss(
+        self, pack: Pack, new: Output, old: Output, anchor: Output, advantages: PerToken
+    ) -> Tensor:
+        s, engine = self.settings, pack.gather(lambda sample: sample.engine_logprobs)
+        surrogate = losses.policy_loss(
+            new.logprobs, old.logprobs, pack.gather(advantages.__getitem__), s.clip
+        )
+        surrogate = surrogate * losses.engine_weight(old.logprobs, engine, s.max_engine_weight)
+        surrogate = surrogate * pack.gather(Sample.mask)
+        kl = losses.kl_divergence(new.logprobs, anchor.logprobs)
+        imitation = -new.logprobs * pack.gather(lambda sample: sample.imitation)
+        self._record(
+            policy_loss=surrogate,
+            kl=kl,
+            entropy=new.entropy,
+            logprob_gap=(old.logprobs - engine).abs() * pack.gather(lambda sample: sample.as_sampled),
+            imitation_loss=imitation,
+            clip_fraction=(new.logprobs - old.logprobs).expm1().abs() > s.clip,
+        )
+        return surrogate + s.imitation * imitation + s.kl * kl - s.entropy * new.entropy
+
+    def _value_loss(self, pack: Pack, values: Tensor, old: Tensor) -> Tensor:
+        returns = pack.gather(self._advantages(pack, old).__getitem__) + old
+        loss = losses.value_loss(values, old, returns, self.settings.value_clip) * pack.gather(Sample.mask)
+        self._record(value_loss=loss, value=old)
+        return loss
+
+    def _advantages(self, pack: Pack, values: Tensor) -> PerToken:
+        s = self.settings
+        return {
+            sample: sample_gae(sample, own, s.gamma, s.lam) for sample, own in pack.scatter(values).items()
+        }
+
+    def _whitened(self, values: dict[Pack, Tensor]) -> PerToken:
+        raw = {sample: own for item in values.items() for sample, own in self._advantages(*item).items()}
+        population = self.ranks.total(sum((moments(own[x.mask()]) for x, own in raw.items()), np.zeros(3)))
+        return {sample: whiten(own, population) for sample, own in raw.items()}
+
     @torch.no_grad()
-    def _logprobs(self, network: nn.Module, batches: Sequence[MiniBatch]) -> dict[Pack, Tensor]:
+    def _outputs(self, network: nn.Module, batches: Sequence[MiniBatch]) -> dict[Pack, Output]:
         with self.ranks.autocast():
-            return {pack: network(pack, self.temperature)[0] for pack in self._packs(batches)}
+            return {pack: network(pack, self.temperature) for pack in self._packs(batches)}
 
     @staticmethod
     def _packs(batches: Sequence[MiniBatch]) -> Iterator[Pack]:
@@ -116,13 +145,15 @@ class PolicyStep:
 
     def _record(self, **values: Tensor) -> None:
         for name, tensor in values.items():
-            self.sums[name] += float(tensor.detach().sum())
+            self.sums[name] += tensor.detach().sum()  # left on the device, which then never waits for us
 
     def _metrics(self) -> dict[str, float]:
         tokens = self.settings.epochs * sum(batch.tokens for batch in self.batches)
-        means = self.ranks.total(np.array(list(self.sums.values()))) / tokens
+        means = self.ranks.total(np.array(list(map(float, self.sums.values())))) / tokens
+        metrics = dict(zip(self.sums, means.tolist(), strict=True))
+        metrics["logprob_gap"] /= np.concatenate([sample.as_sampled for sample in self.samples]).mean().item()
         return {
-            **dict(zip(self.sums, means.tolist(), strict=True)),
+            **metrics,
             **{name: float(np.mean(norms)) for name, norms in self.norms.items()},
             "skipped_updates": sum(int((~np.isfinite(norms)).sum()) for norms in self.norms.values()),
         }

@@ -1,47 +1,69 @@
 """Where the learner computes: one process, or several that shard every network with FSDP2."""
 
+from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import TypeVar
+from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from deepcontrol_core.settings import LearnerSettings
 
 Network = TypeVar("Network", bound=nn.Module)
 
 
 class Ranks:
-    """With more than one, `torch.distributed` must be set up, and every rank must make the same calls."""
+    """Sharding and offload need `torch.distributed` set up. Every rank must make the same calls."""
 
     def __init__(self, device: str = "cpu", dtype: str = "float32") -> None:
         self.device = torch.device(device)
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
-    def place(self, network: Network) -> Network:
-        if self.count == 1:
+    def place(self, network: Network, settings: LearnerSettings) -> Network:
+        """LoRA's networks share their base, which FSDP cannot shard, so each rank has all of it."""
+        if settings.lora or (self.count == 1 and not settings.offload):
             return network.to(self.device)
-        from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
-        from transformers.modeling_layers import GradientCheckpointingLayer
+        from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
         mesh = dist.init_device_mesh(self.device.type, (self.count,))
         precision = MixedPrecisionPolicy(self.dtype, reduce_dtype=torch.float32, cast_forward_inputs=False)
-        layers = [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
-        for module in [*layers, network]:
-            fully_shard(module, mesh=mesh, mp_policy=precision, reshard_after_forward=True)
+        offload = CPUOffloadPolicy(self.device.type == "cuda") if settings.offload else OffloadPolicy()
+        for module in [*transformer_layers(network), network]:
+            fully_shard(
+                module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True
+            )
         return network
+
+    def average(self, gradients: Iterable[Tensor]) -> None:
+        """In place, for those that FSDP has not averaged already."""
+        for gradient in gradients if self.count > 1 else ():
+            if not isinstance(gradient, DTensor):
+                dist.all_reduce(gradient.div_(self.count))
 
     def autocast(self) -> AbstractContextManager:
         return torch.autocast(self.device.type, self.dtype, enabled=self.dtype != torch.float32)
 
     def total(self, values: np.ndarray) -> np.ndarray:
+        return self._reduce(values, dist.ReduceOp.SUM)
+
+    def least(self, value: float) -> float:
+        return float(self._reduce(np.array(value), dist.ReduceOp.MIN))
+
+    def _reduce(self, values: np.ndarray, operation: Any) -> np.ndarray:
         if self.count == 1:
             return values
         tensor = torch.tensor(values, device=self.device)
-        dist.all_reduce(tensor)
+        dist.all_reduce(tensor, operation)
         return tensor.cpu().numpy()
+
+
+def transformer_layers(network: nn.Module) -> list[Any]:
+    return [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
 
 
 def whole(tensor: Tensor) -> Tensor:
@@ -53,8 +75,8 @@ def shaped_like(target: Tensor, value: Tensor) -> Tensor:
     """A copy of a whole tensor, on the device of `target` and sharded as it is."""
     value = value.to(target.device, target.dtype, copy=True)
     if isinstance(target, DTensor):
-        return distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
-    return value
+        value = distribute_tensor(value, target.device_mesh, target.placements, src_data_rank=None)
+    return value.to(target.device)  # an offloaded shard is not on its mesh's device
 
 
 @torch.no_grad()

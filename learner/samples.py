@@ -5,6 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from deepcontrol_core.records import Trajectory
+from learner.unguided import without_guidance
 
 
 @dataclass(eq=False)
@@ -17,15 +18,24 @@ class Sample:
     # dead end. An overruled search is in none, and so outside the policy loss.
     chains: list[np.ndarray]
     group: int
+    imitation: np.ndarray  # [S]: for the tokens of a guided action, the episode's reward, from 0 to 1
+    as_sampled: np.ndarray  # [S]: whether each has the context that the engine saw
 
     @classmethod
-    def of(cls, trajectory: Trajectory) -> "Sample":
+    def of(cls, trajectory: Trajectory, retold: bool = False) -> "Sample":
+        if retold:
+            trajectory = without_guidance(trajectory)
         positions = np.flatnonzero(trajectory.sampled)
         rewards = np.zeros(len(positions), np.float32)
+        imitation, as_sampled = np.zeros_like(rewards), np.ones(len(positions), bool)
         chains: list[list[int]] = [[]]
         for turn in trajectory.turns:
             first, last = positions.searchsorted([turn.start, turn.end - 1])
             rewards[last] = turn.reward
+            if retold and turn.complied is not None:
+                as_sampled[first:] = False
+                # A thought may speak of the message that is gone, so only the action is imitated.
+                imitation[first + turn.thought : last + 1] = turn.complied * np.clip(trajectory.reward, 0, 1)
             if not turn.overruled:
                 chains[0] += range(first, last + 1)
             elif turn.action == "answer":
@@ -37,6 +47,8 @@ class Sample:
             rewards,
             [np.array(chain) for chain in chains if chain],
             trajectory.request.group,
+            imitation,
+            as_sampled,
         )
 
     def mask(self, chains: slice = slice(None)) -> np.ndarray:

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from deepcontrol.agent.card import spelled_out
 from deepcontrol.agent.source import model_file
 from deepcontrol.run_folder import MAY_CHANGE, RunFolder
-from deepcontrol_core.config import differences
+from deepcontrol_core.config import differences, from_yaml
 from deepcontrol_core.records import Question
 from deepcontrol_core.settings import RetrievalSettings, Settings
 from retrieval_service.manifest import read_manifest
@@ -34,7 +34,9 @@ def describe(settings: Settings, questions: Sequence[Question], endpoint: str | 
 
 def recipe(run: RunFolder) -> str:
     """The same for runs that differ only in their seed, or in where they ran."""
-    changed = differences(Settings(), run.settings())
+    changed = differences(
+        from_yaml("{}"), run.settings()
+    )  # from the first release's defaults, which stay put
     return digest(
         {key: value for key, (_, value) in changed.items() if shapes_training(key) and key != "seed"}
     )

@@ -2,16 +2,20 @@
 
 import asyncio
 import os
+import socket
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from importlib.util import find_spec
 
 import pytest
 import torch
+from torch.distributed import TCPStore
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from actors.chat import Chat
 from actors.engine import EngineOptions, Sampling, start_engine
 from actors.gold import GoldScorer
+from actors.transfer import Broadcast
 from actors.worker import RolloutWorker
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.records import Request
@@ -118,6 +122,27 @@ def test_a_weight_update_reaches_a_tied_head_and_every_ratio_is_one(worker, lear
         assert metrics["logprob_gap"] < 1e-4 and metrics["clip_fraction"] == 0
         run(worker.load(learner.weights(next(VERSIONS), PROBE)))
         assert run(worker.engine.score(CONTEXT, [1, 2, 3])) != pytest.approx(before, abs=1e-2)
+
+
+def test_weights_come_by_broadcast_to_a_sleeping_engine(worker, learner, run):
+    if worker.engine.__class__.__name__ == "VllmEngine" and torch.cuda.is_available():
+        pytest.skip("this learner is on the CPU")
+    listener = socket.create_server(("127.0.0.1", 0))
+    meeting = listener.getsockname()
+    store = TCPStore(*meeting, None, True, wait_for_workers=False, master_listen_fd=listener.detach())
+    for key in ("first", "second"):
+        before = run(worker.engine.score(CONTEXT, [1, 2, 3]))
+        run(worker.sleep())
+        learner.step(make_batch())
+        header = learner.describe(next(VERSIONS), PROBE)
+        broadcast = Broadcast(meeting, key, 2, header.shapes, "float32")
+        with ThreadPoolExecutor() as thread:
+            sending = thread.submit(learner.send, broadcast.send)
+            run(worker.load(header, replace(broadcast, first_rank=1)))
+            sending.result()
+        assert run(worker.engine.score(CONTEXT, [1, 2, 3])) != pytest.approx(before, abs=1e-2)
+        assert run(worker.run(Request(QUESTION, version=header.version))).turns
+    assert store.num_keys()
 
 
 def test_wrong_weights_are_caught_before_an_episode(worker, learner, run):

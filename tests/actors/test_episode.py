@@ -243,6 +243,23 @@ def test_a_hasty_answer_is_overruled_only_under_control(play):
     assert play(*lines).steps[0].utility is None
 
 
+def test_retold_an_episode_is_what_the_agent_could_have_done_alone(play, tokenizer):
+    lines = SEARCH, expand(1), "<think>As told.</think>" + expand(2), SEARCH
+    guided = play(*lines, SEARCH, ANSWER, mode="controlled", top_k=2)
+    kinds = [turn.guidance and turn.guidance.kind for turn in guided.turns]
+    assert kinds == ["expand", "expand", None, None, "stop", None]
+    guided.reward = 0.8
+    retold, alone = Sample.of(guided, retold=True), Sample.of(play(*lines, ANSWER, top_k=2))
+    assert retold.tokens.tolist() == alone.tokens.tolist()
+    assert retold.positions.tolist() == alone.positions.tolist() and retold.mask().all()
+    assert set(retold.engine_logprobs) == {-0.5}
+    sampled = retold.tokens[retold.positions]
+    assert tokenizer.decode(sampled[retold.imitation > 0]) == expand(1) + expand(2) + ANSWER
+    assert retold.imitation.max() == pytest.approx(0.8)
+    assert tokenizer.decode(sampled[retold.as_sampled]) == SEARCH
+    assert not Sample.of(guided).imitation.any() and not Sample.of(play(ANSWER), retold=True).imitation.any()
+
+
 @pytest.mark.parametrize("supporting", [("0", "2"), ()])
 def test_the_teacher_names_only_what_it_has_read(tokenizer, retriever, supporting):
     text, answer = (

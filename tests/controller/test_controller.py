@@ -45,8 +45,8 @@ def test_effectiveness_and_utility_by_hand():
     assert utility(0.8, 1.65, replace(PAPER, rho=0.25)) == pytest.approx(0.575)
 
 
-def extent(action, utilities, settings=PAPER, gold=-3.0, turns_left=4, interventions=0):
-    steps = [SearchStep("", [], [], [], gold_score=gold) for _ in utilities]
+def extent(action, utilities, settings=PAPER, gold=-3.0, turns_left=4, interventions=0, gain=1.0):
+    steps = [SearchStep("", [], [], [], gain=gain, gold_score=gold) for _ in utilities]
     guidance = rules.extent(Situation(action, steps, turns_left, interventions), utilities, settings)
     return guidance and guidance.kind
 
@@ -65,6 +65,7 @@ def test_stop_can_wait_for_the_answer_to_be_within_reach():
     careful = replace(PAPER, stop_gold_above=-2)
     assert extent("search", [0.1, 0.1], careful, gold=-1.9) == "stop"
     assert extent("search", [0.1, 0.1], careful, gold=-2) is None
+    assert extent("search", [0.1, 0.1], careful, gold=-0.7, gain=0.0) is None  # as for "A or B?"
 
 
 def test_continue():
@@ -102,6 +103,31 @@ def test_expand_guidance_descends_level_by_level():
     assert rules.resolution([weak], roots, set(), PAPER) is None  # utility 0.593
 
 
+def test_a_target_must_bring_the_answer_within_reach_or_lead_to_it():
+    def candidate(name, gain, is_bridge=False, base=-8.0):
+        return Candidate(Passage(name, name, "", "", 0.0, (name,)), 1.0, gain, base + gain, is_bridge)
+
+    def aimed_at(*candidates):
+        return [target.passage.id for target in rules.targets(candidates, ControlSettings())]
+
+    noise, bridge, answer = candidate("noise", 4.0), candidate("bridge", -1.0, True), candidate("answer", 7.0)
+    assert aimed_at(noise, bridge, answer) == ["answer"]
+    assert aimed_at(noise, bridge) == ["bridge"]
+    assert aimed_at(noise) == aimed_at(candidate("late", 0.0, True, base=-0.1)) == []
+
+
+@pytest.mark.parametrize(("answer", "bridges"), [("Amber", ["0"]), ("Tolvik", []), ("spores", [])])
+def test_a_bridge_names_the_source_that_holds_the_answer(tmp_path, answer, bridges):
+    async def scenario():
+        retriever = make_retriever(tmp_path)
+        found = [passage for hit in await retriever.search("Ada Quill", 2) for passage in hit.passages]
+        return await UtilityController(ControlSettings(), retriever).assess(found, [], set(), [answer])
+
+    candidates = asyncio.run(scenario()).candidates
+    assert len(candidates) == 2
+    assert [c.passage.corpus_id for c in candidates if c.is_bridge] == bridges
+
+
 def test_a_repeated_search_has_no_novelty_and_an_unrelated_one_has_much(tmp_path):
     async def scenario():
         retriever = make_retriever(tmp_path)
@@ -109,7 +135,7 @@ def test_a_repeated_search_has_no_novelty_and_an_unrelated_one_has_much(tmp_path
         ada, comets = [(await retriever.search(query, 1))[0].passages for query in ("Ada", "comets")]
         seen = [passage.id for passage in ada]
         cases = (ada, []), (ada, seen), (comets, seen), ([], seen)
-        return [await controller.assess(found, earlier, set()) for found, earlier in cases]
+        return [await controller.assess(found, earlier, set(), ["x"]) for found, earlier in cases]
 
     first, repeat, unrelated, empty = asyncio.run(scenario())
     assert (first.novelty, len(first.candidates)) == (1, 1)

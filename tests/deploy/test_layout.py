@@ -29,7 +29,7 @@ def planned(running, *overrides, config=None, training=True):
 def test_a_job_that_finds_only_the_head_asks_for_one_gpu_machine(head):
     layout = planned([head], config=AUTOSCALING)
     assert (layout.settings.device, layout.engine.kind) == ("cuda", "vllm")
-    assert (layout.workers, layout.ranks) == (1, 3)
+    assert (layout.workers, layout.ranks, layout.settings.rollout.colocate) == (4, 4, True)
     assert layout.worker_options["label_selector"] == layout.learner_options["label_selector"] == NO_ROLE
 
 
@@ -48,7 +48,7 @@ def test_the_limit_of_the_whole_cluster_counts():
 
 def test_busy_gpus_mean_another_machine_or_an_error_but_never_the_cpu():
     running = [HEAD, Machine(48, 4, 0, kind="gpu")]
-    assert planned(running, config=AUTOSCALING).ranks == 3
+    assert planned(running, config=AUTOSCALING).ranks == 4
     with pytest.raises(UserError, match="but 0 are free"):
         planned(running)
     assert planned(running, "device=cpu").settings.device == "cpu"
@@ -57,6 +57,40 @@ def test_busy_gpus_mean_another_machine_or_an_error_but_never_the_cpu():
 def test_one_gpu_is_shared():
     layout = planned([Machine(8, 1, 1)])
     assert layout.worker_options["num_gpus"] == layout.learner_options["num_gpus"] == 0.5
+
+
+@pytest.mark.parametrize(
+    ("gpus", "overrides", "expected"),
+    [
+        (8, [], (8, 8, 0.5, True)),
+        (8, ["train.max_staleness=1"], (2, 6, 1, False)),
+        (8, ["rollout.colocate=false"], (2, 6, 1, False)),
+        (8, ["rollout.workers=3"], (3, 5, 1, False)),
+        (8, ["rollout.colocate=true", "learner.ranks=4"], (4, 4, 0.5, True)),
+        (8, ["rollout.tensor_parallel=2"], (1, 6, 2, False)),
+        (8, ["rollout.tensor_parallel=2", "learner.ranks=4"], (2, 4, 2, False)),
+        (1, ["train.max_staleness=1"], (1, 1, 0.5, False)),
+    ],
+)
+def test_gpus_are_shared_unless_the_settings_keep_them_apart(gpus, overrides, expected):
+    layout = planned([Machine(64, gpus, gpus)], *overrides)
+    assert (layout.workers, layout.ranks, layout.worker_options["num_gpus"], layout.engine.sleeps) == expected
+    assert layout.settings.rollout.sync == "direct"
+
+
+@pytest.mark.parametrize(
+    ("overrides", "message"),
+    [
+        (["rollout.tensor_parallel=8"], "no rollout machine has so many"),
+        (["rollout.tensor_parallel=2", "rollout.colocate=true"], "GPUs of its own"),
+        (["rollout.tensor_parallel=2", "rollout.engine=transformers"], "needs rollout.engine=vllm"),
+        (["rollout.colocate=true", "rollout.workers=2", "learner.ranks=3"], "must be equal"),
+        (["rollout.colocate=true", "rollout.workers=9"], "8 are free"),
+    ],
+)
+def test_a_layout_that_cannot_be_is_refused(overrides, message):
+    with pytest.raises(UserError, match=message):
+        planned([Machine(32, 4, 4), Machine(32, 4, 4)], *overrides)
 
 
 def test_nothing_runs_on_a_head_with_no_cpu():
@@ -102,7 +136,7 @@ def launched(ray_cluster, tmp_path, monkeypatch):
 
 def test_the_autoscalers_limits_are_read_on_the_head(launched, capsys):
     launched(AUTOSCALING)
-    assert cluster_layout(load_settings()).ranks == 3
+    assert cluster_layout(load_settings()).ranks == 4
     assert "The autoscaler has to start machines for 4 GPU(s)" in capsys.readouterr().err
 
 

@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import numpy as np
+import peft
 import pytest
 import torch
 from transformers import AutoConfig, AutoModelForCausalLM
@@ -32,7 +33,14 @@ def plain_step(model, trajectories, s, perturb):
     """Returns each update's gradients, for the critic and then the policy. SGD keeps the comparison sharp."""
     policy, reference, critic = (AutoModelForCausalLM.from_pretrained(model) for _ in range(3))
     head = torch.nn.Linear(policy.config.hidden_size, 1)
-    perturb(head, reference)
+    if s.lora:
+        config = peft.LoraConfig(r=s.lora, lora_alpha=32, target_modules="all-linear")
+        policy, critic = (
+            peft.get_peft_model(network, config).get_base_model() for network in (policy, critic)
+        )
+    if s.critic == "shared":
+        critic = policy
+    perturb(head, policy, critic)
     samples = [Sample.of(trajectory) for trajectory in trajectories]
 
     def logprobs(network, sample):
@@ -70,7 +78,10 @@ def plain_step(model, trajectories, s, perturb):
         ([*critic.model.parameters(), *head.parameters()], critic_loss),
         ([*policy.parameters()], policy_loss),
     )
+    if s.critic == "shared":
+        networks = [([*policy.parameters(), *head.parameters()], lambda x: policy_loss(x) + critic_loss(x))]
     for parameters, loss in networks:
+        parameters = [parameter for parameter in parameters if parameter.requires_grad]
         optimiser = torch.optim.SGD(parameters, s.lr)
         for start in [*range(0, len(samples), s.mini_batch)] * s.epochs:
             batch = samples[start : start + s.mini_batch]
@@ -82,25 +93,39 @@ def plain_step(model, trajectories, s, perturb):
     return gradients
 
 
-@pytest.mark.parametrize(("pack_tokens", "recompute"), [(4096, False), (60, True)])
+VARIANTS = {
+    "one pack": {},
+    "small packs, recomputed": {"pack_tokens": 60, "recompute": True},
+    "lora": {"lora": 4, "recompute": True},
+    "value head": {"critic": "shared", "pack_tokens": 60},
+}
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("family", SHAPES)
-def test_packed_gradients_equal_plain_ones(tmp_path, monkeypatch, family, pack_tokens, recompute):
+def test_packed_gradients_equal_plain_ones(tmp_path, monkeypatch, family, variant):
     monkeypatch.setattr("learner.packing.QUERY_BLOCK", 7)
+    monkeypatch.setattr("learner.networks.SOFTMAX_ROWS", 5)
     model = make_model(tmp_path, family, **SHAPES[family])
-    s = LearnerSettings(lr=0.1, mini_batch=3, epochs=2, lam=0.9, pack_tokens=pack_tokens, recompute=recompute)
+    s = LearnerSettings(lr=0.1, mini_batch=3, epochs=2, lam=0.9, imitation=0, **VARIANTS[variant])
     learner = Learner(Settings(model, learner=s, rollout=RolloutSettings(temperature=TEMPERATURE)), Ranks())
 
     @torch.no_grad()
-    def perturb(head, reference):
+    def perturb(head, *networks):
         """Gives the values and the KL something to be."""
         head.weight.copy_(torch.linspace(-0.1, 0.1, head.in_features))
         head.bias.zero_()
-        reference.model.norm.weight.mul_(0.8)
+        for network in dict.fromkeys(networks):
+            generator = torch.Generator().manual_seed(0)
+            for parameter in (p for p in network.base_model.parameters() if p.requires_grad):
+                noise = 0.01 * torch.randn(parameter.shape, generator=generator)
+                parameter.copy_(noise if s.lora else parameter + noise)
 
-    perturb(learner.trainables["critic"].network.head, learner.reference.model)
+    critic = learner.trainables.get("critic", learner.policy).network
+    perturb(critic.head, learner.model, getattr(critic, "trunk", learner.model))
     gradients = []
     for trainable in learner.trainables.values():
-        parameters = list(trainable.network.parameters())
+        parameters = list(trainable.parameters.values())
         trainable.optimiser = torch.optim.SGD(parameters, s.lr)
         trainable.optimiser.register_step_pre_hook(
             lambda *_, parameters=parameters: gradients.append(
@@ -147,8 +172,9 @@ def state(learner):
     return {name: tensor for shard in learner.state() for name, tensor in from_shard(shard).items()}
 
 
-def test_a_restored_learner_takes_the_same_next_step(tiny_model):
-    settings = Settings(tiny_model, learner=LearnerSettings(lr=1e-2, critic_lr=1e-2))
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_a_restored_learner_takes_the_same_next_step(tiny_model, variant):
+    settings = Settings(tiny_model, learner=LearnerSettings(lr=1e-2, critic_lr=1e-2, **VARIANTS[variant]))
     first, second = Learner(settings, Ranks()), Learner(settings, Ranks())
     first.step(make_batch())
     for shard in first.state():
@@ -166,6 +192,21 @@ def test_a_step_makes_the_rewarded_episode_likelier(tiny_model, algorithm):
     learner.step(batch)
     change = learner.policy.network(pack, 1.0)[0] - before
     assert change[:4].sum() > 0 > change[4:].sum()
+
+
+@pytest.mark.parametrize(("reward", "is_taught"), [(1.0, True), (0.0, False)])
+def test_a_guided_action_is_imitated_if_its_episode_went_well(tiny_model, reward, is_taught):
+    # Alone in its group it has no advantage, so only imitation can move the policy.
+    settings = LearnerSettings("grpo", lr=1e-3, entropy=0, weight_decay=0)
+    learner = Learner(Settings(tiny_model, learner=settings), Ranks())
+    episode = make_trajectory([("search", 2, 0.0), ("search", 2, 0.0, "stop"), ("answer", 3, reward)])
+    episode.turns[-1].complied, episode.reward = True, reward
+    pack = Pack([Sample.of(episode, retold=True)], torch.device("cpu"))
+    before = learner.policy.network(pack, 1.0).logprobs
+    metrics = learner.step([episode])
+    change = (learner.policy.network(pack, 1.0).logprobs - before)[2:]
+    assert (change > 0).all() if is_taught else (change == 0).all()
+    assert metrics["logprob_gap"] == pytest.approx((before[:2] + 6).abs().mean().item(), rel=1e-4)
 
 
 def test_an_infinite_gradient_or_an_empty_batch_changes_nothing(tiny_model):
@@ -187,6 +228,33 @@ def test_a_warm_start_becomes_the_reference_and_the_critics_trunk(tiny_model):
         learner.adopt(shard)
     trunk = learner.trainables["critic"].network.trunk
     torch.testing.assert_close(trunk.state_dict(), learner.model.model.state_dict())
+    assert learner.step(make_batch())["kl"] == 0
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_lora_keeps_one_base_and_merges_into_a_plain_model(tiny_model, dtype):
+    settings = Settings(tiny_model, dtype=dtype, learner=LearnerSettings(lora=4, lr=1e-2))
+    learner = Learner(settings, Ranks(dtype=dtype))
+    networks = [learner.reference, *(trainable.network for trainable in learner.trainables.values())]
+    frozen = {id(p) for network in networks for p in network.parameters() if not p.requires_grad}
+    assert frozen == set(map(id, learner.reference.parameters()))
+    before = learner.weights(0, PROBE)
+    for _ in range(3):
+        learner.imitate(make_batch(), 1e-2)
+    assert learner.step(make_batch())["kl"] > 0.01
+    assert all("lora_" in name or "critic:head" in name for name in state(learner))
+    assert {tensor.dtype for tensor in state(learner).values()} == {torch.float32}
+
+    weights, plain = learner.weights(1, PROBE), AutoModelForCausalLM.from_pretrained(tiny_model)
+    assert not plain.load_state_dict(from_shard(weights.shards[0]), strict=False).unexpected_keys
+    logprobs = (
+        plain(torch.tensor([PROBE])).logits[0].log_softmax(-1)[range(len(PROBE) - 1), PROBE[1:]].tolist()
+    )
+    tolerance = 1e-4 if dtype == "float32" else 0.1
+    assert logprobs == pytest.approx(weights.probe_logprobs, abs=tolerance)
+    assert logprobs != pytest.approx(before.probe_logprobs, abs=0.2)
+    learner.adopt(weights.shards[0])
+    assert learner.describe(2, PROBE).probe_logprobs == pytest.approx(logprobs, abs=tolerance)
     assert learner.step(make_batch())["kl"] == 0
 
 

@@ -1,4 +1,5 @@
 import asyncio
+from dataclasses import replace
 
 import pytest
 import ray
@@ -16,34 +17,44 @@ def tensors(shards):
     return {name: tensor for shard in shards for name, tensor in from_shard(shard).items()}
 
 
-def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(ray_cluster, tiny_model):
+@pytest.fixture(scope="module")
+def two(ray_cluster, tiny_model):
+    group = LearnerGroup("test", [{}, {}])
+    asyncio.run(group.start(Settings(tiny_model, device="cpu", dtype="float32")))
+    yield group
+    for actor in group.actors:
+        ray.kill(actor)
+
+
+@pytest.mark.parametrize("options", [{}, {"offload": True}, {"lora": 4}, {"critic": "shared"}], ids=str)
+def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(two, tiny_model, options):
     # The second mini-batch has one episode, so one rank has nothing of it.
-    learner = LearnerSettings(lr=1e-4, critic_lr=1e-4, mini_batch=4, pack_tokens=60)
+    learner = LearnerSettings(lr=1e-4, critic_lr=1e-4, mini_batch=4, pack_tokens=60, **options)
     settings = Settings(tiny_model, device="cpu", dtype="float32", learner=learner)
-    one = Learner(settings, Ranks())
+    alone = replace(settings, learner=replace(learner, offload=False))
+    one = Learner(alone, Ranks())
+
+    def start_again(rank):
+        rank.learner = Learner(settings, Ranks())
 
     async def scenario():
-        two = LearnerGroup(2, "test")
-        try:
-            await two.start(settings)
-            assert await two.call("step", make_batch()) == pytest.approx(
-                one.step(make_batch()), abs=1e-5, rel=1e-3
-            )
-            saved = [shard async for shard in two.state()]
-            torch.testing.assert_close(tensors(saved), tensors(one.state()), atol=1e-5, rtol=1e-3)
+        await asyncio.gather(*(actor.__ray_call__.remote(start_again) for actor in two.actors))
+        assert await two.call("step", make_batch()) == pytest.approx(
+            one.step(make_batch()), abs=1e-5, rel=1e-3
+        )
+        saved = [shard async for shard in two.state()]
+        torch.testing.assert_close(tensors(saved), tensors(one.state()), atol=1e-5, rtol=1e-3)
 
-            resumed = Learner(settings, Ranks())
-            for shard in saved:
-                resumed.restore(shard)
-            for shard in one.state():
-                await two.call("restore", shard)
-            expected = resumed.step(make_batch())
-            assert await two.call("step", make_batch()) == pytest.approx(expected, abs=1e-5, rel=1e-3)
-            ours, theirs = await two.weights(1, PROBE), resumed.weights(1, PROBE)
-            assert ours.probe_logprobs == pytest.approx(theirs.probe_logprobs, abs=1e-4)
-            torch.testing.assert_close(tensors(ours.shards), tensors(theirs.shards), atol=1e-5, rtol=1e-3)
-        finally:
-            for actor in two.actors:
-                ray.kill(actor)
+        resumed = Learner(alone, Ranks())
+        for shard in saved:
+            resumed.restore(shard)
+        for shard in one.state():
+            await two.call("restore", shard)
+        expected = resumed.step(make_batch())
+        assert await two.call("step", make_batch()) == pytest.approx(expected, abs=1e-5, rel=1e-3)
+        ours, theirs = await two.weights(1, PROBE), resumed.weights(1, PROBE)
+        assert ours.shapes == theirs.shapes
+        assert ours.probe_logprobs == pytest.approx(theirs.probe_logprobs, abs=1e-4)
+        torch.testing.assert_close(tensors(ours.shards), tensors(theirs.shards), atol=1e-5, rtol=1e-3)
 
     asyncio.run(scenario())

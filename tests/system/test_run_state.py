@@ -72,7 +72,7 @@ def test_the_earlier_of_two_jobs_stops_writing(store):
 
 def run_steps(folder, rewards, *overrides, questions=(QUESTION,)):
     settings = load_settings(None, overrides)
-    with folder.claim(settings) as checkpoints:
+    with folder.claim(settings) as (settings, checkpoints):
         journal = Journal(Inputs(settings, list(questions), []), folder, checkpoints)
         for reward in rewards:
             journal.log({"step": journal.progress.step + 1, "reward": reward}, [])

@@ -76,13 +76,17 @@ def test_the_smoke_run_leaves_metrics_checkpoints_and_a_model(smoke_run, tmp_pat
     torch.testing.assert_close(weights(tmp_path / "best"), weights(smoke_run.model), atol=0, rtol=0)
 
 
-def test_ppo_raises_the_reward_and_the_demo_reports_it(ray_cluster, tmp_path):
-    text = "\n".join(run_demo(smoke(*LEARNING), tmp_path))
-    assert reward_gain(RunFolder(tmp_path)) > 0.15
-    assert (tmp_path / "report.html").stat().st_size > 10_000
-    assert all(
-        word in text for word in ("Base", "Warm-started", "After PPO", "novelty", str(tmp_path / "model"))
-    )
+@pytest.fixture(scope="module")
+def demo(ray_cluster, tmp_path_factory):
+    run = RunFolder(tmp_path_factory.mktemp("demo"))
+    return run, "\n".join(run_demo(smoke(*LEARNING), run.path))
+
+
+def test_ppo_raises_the_reward_and_the_demo_reports_it(demo):
+    run, text = demo
+    assert reward_gain(run) > 0.15
+    assert (run.path / "report.html").stat().st_size > 10_000
+    assert all(word in text for word in ("Base", "Warm-started", "After PPO", "novelty", str(run.model)))
 
 
 def test_with_the_advantage_flipped_it_does_not(ray_cluster, tmp_path):
@@ -100,13 +104,26 @@ def test_with_the_advantage_flipped_it_does_not(ray_cluster, tmp_path):
     assert reward_gain(train(smoke(*LEARNING, "train.steps=5"), tmp_path, script)) < 0
 
 
-def test_overlapped_grpo_on_several_actors_learns_too(ray_cluster, tmp_path):
+def test_overlapped_grpo_on_several_actors_learns_too(ray_cluster, tmp_path, capsys):
     grpo = "learner.algorithm=grpo", "train.questions=8", "train.samples=4", "train.max_staleness=1"
-    run = train(smoke(*LEARNING, *grpo, "rollout.workers=2", "control.replicas=2"), tmp_path)
+    several = "rollout.workers=2", "control.replicas=2", "rollout.sync=direct"
+    run = train(smoke(*LEARNING, *grpo, *several), tmp_path)
+    assert "object store" not in capsys.readouterr().err
     assert reward_gain(run) > 0.15
     rows = [json.loads(line) for line in (run.trajectories / "step-000005.jsonl").read_text().splitlines()]
     assert {row["version"] for row in rows} == {4}  # one step behind the learner
     assert len({(row["group"], row["id"], row["mode"]) for row in rows}) == 8
+
+
+def test_lora_learns_too_and_its_exports_are_merged(demo, tmp_path):
+    # LoRA cannot teach random embeddings the format, so it starts where PPO did.
+    start = f"model={demo[0].warm_start}", "warm_start.epochs=1", "warm_start.lr=1e-4"
+    run = train(smoke(*LEARNING, *start, "learner.lora=32", "learner.lr=4e-3"), tmp_path / "run")
+    assert reward_gain(run) > 0.15
+    _, info = AutoModelForCausalLM.from_pretrained(run.model, output_loading_info=True)
+    assert not info["missing_keys"] and not info["unexpected_keys"]
+    export_checkpoint(run.path, tmp_path / "last", step=36)
+    torch.testing.assert_close(weights(tmp_path / "last"), weights(run.model))
 
 
 def kill(title):

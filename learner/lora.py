@@ -1,0 +1,46 @@
+"""LoRA. The policy, the critic and the reference are separate modules over one copy of the base weights."""
+
+import copy
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+ALPHA = 32  # held fixed, so that one learning rate suits every rank
+ADAPTER = "default"
+
+
+def with_adapter(base: Any, rank: int) -> Any:
+    """A model that shares the frozen weights of `base`, and has a float32 adapter of its own."""
+    from peft import LoraConfig, inject_adapter_in_model  # takes seconds, which other runs are spared
+
+    model = copy.deepcopy(base, {id(parameter): parameter for parameter in base.parameters()})
+    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=ALPHA, target_modules="all-linear"), model)
+    for _, layer in _layers(model):
+        layer.lora_A.float()
+        layer.lora_B.float()
+        layer.cast_input_dtype_enabled = False  # autocast does it, without a float32 copy of each input
+    reset(model)
+    return model
+
+
+@torch.no_grad()
+def reset(model: nn.Module) -> None:
+    """Back to an adapter that changes nothing, and the same one on every rank."""
+    generator = torch.Generator().manual_seed(0)
+    for _, layer in _layers(model):
+        down, bound = layer.lora_A[ADAPTER].weight, layer.in_features**-0.5
+        down.copy_(torch.empty(down.shape).uniform_(-bound, bound, generator=generator))
+        layer.lora_B[ADAPTER].weight.zero_()
+
+
+def merged(base: nn.Module, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """The weights of a plain model that computes what `model` does, one at a time."""
+    layers = {f"{name}.weight": layer for name, layer in _layers(model)}
+    for name, weight in base.named_parameters():
+        yield name, weight + layers[name].get_delta_weight(ADAPTER) if name in layers else weight
+
+
+def _layers(model: nn.Module) -> list[tuple[str, Any]]:
+    return [(name, module) for name, module in model.named_modules() if hasattr(module, "lora_A")]
