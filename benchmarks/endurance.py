@@ -1,8 +1,9 @@
-"""Two long trials of the smoke run.
+"""Three long trials of the smoke run.
 
 `kills`: SIGKILL the driver or the learner at random moments, half of them inside a checkpoint, resume each
 time, and compare the end with an unbroken run. `memory`: watch every process's private memory, and the
-object store, over many steps.
+object store, over many steps. `scale`: one step of the usual size, and one with ten times the episodes and
+the questions.
 """
 
 import argparse
@@ -14,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -103,6 +105,41 @@ def memory(steps: int, folder: Path) -> dict[str, Any]:
     return {"steps": steps, "megabytes_at_each_fifth": megabytes}
 
 
+def scale(episodes: int, folder: Path) -> dict[str, Any]:
+    first = train(load_settings(find_config("smoke"), [*SMALL, "train.steps=1"]), folder / "first")
+    rows = list(map(json.loads, (first.inputs / "world" / "train.jsonl").read_text().splitlines()))
+    result: dict[str, Any] = {}
+
+    async def script(trainer: Any) -> None:
+        ready = time.perf_counter() - start
+        await trainer.fit()
+        # Linux's own record of each process's peak.
+        status = {
+            name: Path(f"/proc/{process.pid}/status").read_text() for name, process in _processes().items()
+        }
+        peaks = {name: int(text.split("VmHWM:")[1].split()[0]) // 1000 for name, text in status.items()}
+        seconds = {
+            k: round(v, 1) for k, v in trainer.journal.folder.read_metrics()[0].items() if "seconds_" in k
+        }
+        result[f"{times}x"] = {"seconds_to_start": round(ready, 1), **seconds, "peak_megabytes": peaks}
+
+    for times in (1, 10):
+        with (file := folder / f"{times}.jsonl").open("w") as questions:
+            for number, row in zip(range(80 * episodes * times), cycle(rows)):
+                print(
+                    json.dumps(row | {"id": number, "question": f"{row['question']} {number}"}),
+                    file=questions,
+                )
+        overrides = [
+            *(f"model={first.model}", f"retrieval.index={first.inputs / 'index'}", "warm_start.episodes=0"),
+            *("data.world=0", f"data.train={file}", "rollout.deterministic=false", "learner.mini_batch=256"),
+            *("train.steps=1", f"train.questions={episodes * times}", "protocol.max_turns=2"),
+        ]
+        start = time.perf_counter()
+        train(load_settings(find_config("smoke"), overrides), folder / f"run-{times}", script)
+    return result
+
+
 def _processes() -> dict[str, psutil.Process]:
     found = {"driver": psutil.Process()}
     for process in found["driver"].children(recursive=True):
@@ -117,12 +154,14 @@ def _processes() -> dict[str, psutil.Process]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("trial", choices=["kills", "memory"])
+    parser.add_argument("trial", choices=["kills", "memory", "scale"])
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as folder, cluster.connect():
         if arguments.trial == "kills":
             result = kills(4 if arguments.quick else 20, Path(folder))
+        elif arguments.trial == "scale":
+            result = scale(64 if arguments.quick else 512, Path(folder))
         else:
             result = memory(50 if arguments.quick else 500, Path(folder))
     print(json.dumps(result))

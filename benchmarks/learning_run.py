@@ -3,6 +3,7 @@
 import time
 from collections import Counter
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from actors.worker import RolloutWorker
@@ -17,12 +18,13 @@ from learner.learner import Learner
 from learner.ranks import Ranks
 
 POINTS = 5  # evaluations after the start
-CURVE_QUESTIONS, FINAL_QUESTIONS = 150, 400
+QUESTIONS = 200
+LEAST_CONTROL = 0.1  # under annealing by need, which must go on measuring it
 
 
 class Run:
-    def __init__(self, start: Start, settings: Settings) -> None:
-        self.start, self.settings = start, settings
+    def __init__(self, start: Start, settings: Settings, by_need: bool = False) -> None:
+        self.start, self.settings, self.by_need = start, settings, by_need
         self.retriever = start.retriever(settings.retrieval.retriever)
         self.worker: RolloutWorker = start_worker(settings, self.retriever)
         self.learner = Learner(settings, Ranks())
@@ -31,15 +33,14 @@ class Run:
 
     async def train(self, held_out: Sequence[Question]) -> dict[str, Any]:
         train, seconds = self.settings.train, 0.0
-        curve = [{"episodes": 0, "seconds": 0} | await self.score(held_out[:CURVE_QUESTIONS], 0)]
+        curve = [{"episodes": 0, "seconds": 0} | await self.score(held_out[:QUESTIONS], 0)]
         for step in range(1, train.steps + 1):
             began = time.process_time()
             self.steps.append(await self.step(step))
             seconds += time.process_time() - began
             if step * POINTS % train.steps == 0:
-                questions = held_out[: FINAL_QUESTIONS if step == train.steps else CURVE_QUESTIONS]
                 spent = {"episodes": step * train.questions * train.samples, "seconds": seconds}
-                curve.append(spent | await self.score(questions, step))
+                curve.append(spent | await self.score(held_out[:QUESTIONS], step))
         # Withdrawing control lowers the training reward, so collapse is judged without control.
         scores = [point["em"] for point in curve]
         return {
@@ -50,15 +51,28 @@ class Run:
         }
 
     async def step(self, step: int) -> dict[str, Any]:
-        requests = step_requests(self.start.train, self.settings, self.schedule, step, step - 1)
-        self.episodes = await run_episodes(self.worker, requests)
-        metrics = self.learner.step(self.episodes)
+        schedule = self._as_needed() if self.by_need else self.schedule
+        requests = step_requests(self.start.train, self.settings, schedule, step, step - 1)
+        episodes = await run_episodes(self.worker, requests)
+        metrics = self.learner.step(episodes) | {"control_probability": schedule.probability(step)}
         await publish(self.learner, self.worker, step)
-        return metrics | step_metrics(self.episodes, self.settings.reward)
+        return metrics | step_metrics(episodes, self.settings.reward)
+
+    def _as_needed(self) -> Schedule:
+        """Control falls with the share of controlled episodes in which an action is overruled."""
+        if not self.steps:
+            return self.schedule
+        now, at_first = (
+            sum(s["guidance_stop"] + s["guidance_continue"] for s in steps)
+            / (sum(s["controlled"] for s in steps) or 1)
+            for steps in (self.steps[-3:], self.steps[:3])
+        )
+        share = max(self.schedule.probability(1) * min(now / (at_first or 1), 1), LEAST_CONTROL)
+        return replace(self.schedule, settings=replace(self.settings.control, schedule=(share,)))
 
     async def score(self, questions: Sequence[Question], version: int) -> dict[str, Any]:
         self.worker.retriever = self.start.retriever(self.settings.retrieval.retriever, held_out=True)
-        episodes = self.scored = await run_episodes(self.worker, evaluation_requests(questions, version))
+        episodes = await run_episodes(self.worker, evaluation_requests(questions, version))
         self.worker.retriever = self.retriever
         kinds = Counter(question.data_source for question in questions)
         by_hops = {

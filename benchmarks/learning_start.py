@@ -31,7 +31,7 @@ from deepcontrol_core.config import load_settings
 from deepcontrol_core.evidence import Passage
 from deepcontrol_core.protocol import Action, write_action
 from deepcontrol_core.questions import read_questions
-from deepcontrol_core.records import Guidance, Question, Request
+from deepcontrol_core.records import Guidance, Question, Request, Trajectory
 from deepcontrol_core.settings import Settings
 from learner.learner import Learner
 from learner.ranks import Ranks
@@ -42,6 +42,7 @@ from retrieval_service.manifest import DEFAULT_ENCODER
 
 Option = TypeVar("Option")
 CONFIG = Path(__file__).with_name("learning.yaml")
+FOLDER = Path("runs/learning")
 PEOPLE, HOPS = 500, 3
 SHAPE = {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
 AFTER_READING = ["answer", "answer", "answer", "search", "search", "search", "expand"]
@@ -126,20 +127,22 @@ class Start:
         held_out = read_questions(str(self.folder / "test.jsonl"))
         self.dev, self.test = held_out[:400], held_out[400:]
         self.facts = {q.id: q.golden_answers[0] for q in self.train if len(q.supporting_ids) == 1}
-        self._retrievers: dict[str, LocalRetriever] = {}
+        self._retrievers: dict[Path, LocalRetriever] = {}
 
-    def retriever(self, kind: str, held_out: bool = False) -> LocalRetriever:
-        """The two regions have an index each, so that training never meets a held-out name."""
-        name = f"{kind}-{'held-out' if held_out else 'train'}"
-        if not (index := self.folder / name).exists():
+    def index(self, kind: str, held_out: bool) -> Path:
+        """The two regions have one each, so that training never meets a held-out name."""
+        if not (index := self.folder / f"{kind}-{'held-out' if held_out else 'train'}").exists():
             rows = (self.folder / "corpus.jsonl").read_text().splitlines(keepends=True)
             corpus = index.with_suffix(".jsonl")
             corpus.write_text("".join(r for r in rows if (json.loads(r)["id"] not in self.facts) == held_out))
             encoder = "words" if kind == "bm25" else DEFAULT_ENCODER
             build_index([corpus], index, retriever=kind, encoder=encoder, summary_words=3)
-        if name not in self._retrievers:
-            self._retrievers[name] = open_local(index)
-        return self._retrievers[name]
+        return index
+
+    def retriever(self, kind: str, held_out: bool = False) -> LocalRetriever:
+        if (index := self.index(kind, held_out)) not in self._retrievers:
+            self._retrievers[index] = open_local(index)
+        return self._retrievers[index]
 
     def settings(self, overrides: Sequence[str]) -> Settings:
         """With the warm start of their protocol as the model."""
@@ -152,7 +155,7 @@ class Start:
         settings = replace(settings, model=str(self.folder / "random"))
         write_tiny_model(Path(settings.model), [], 0, "llama", _phrases(), **SHAPE)
         chat, retriever = Chat(load_tokenizer(settings.model), settings.protocol), self.retriever("bm25")
-        rng, episodes = random.Random(0), []
+        rng, episodes = random.Random(0), list[Trajectory]()
 
         def wander(question: Question) -> Episode:
             guided = rng.random() < settings.warm_start.guided

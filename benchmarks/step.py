@@ -1,83 +1,37 @@
-"""One PPO step with control off, against two baselines, on random weights. Needs no Ray.
+"""One PPO step with control off, against two baselines. Needs no Ray.
 
 `padded`: turns in lock-step with no prefix cache, and rows padded to the longest. `packed`: a coroutine an
-episode with the prefix cache, and no padding. All three sample from the same engine.
+episode with the prefix cache, and no padding. All sides sample from the same engine. The weights are random,
+unless --model and --questions are given: then that agent's own episodes set the lengths and the replies.
 """
 
 import argparse
 import asyncio
 import gc
-import json
 import math
 import sys
 import tempfile
 import time
-from itertools import count
-from pathlib import Path
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 
-from actors.engine import Engine, EngineOptions, Sampling, start_engine
+from actors.engine import Engine
+from actors.transfer import Files
+from benchmarks import workload
 from benchmarks.step_baselines import BaselineLearner
-from deepcontrol.tiny_model import write_tiny_model
-from deepcontrol_core.records import Question, Request, Trajectory, Turn
-from deepcontrol_core.settings import LearnerSettings, Settings
+from benchmarks.workload import Script, roll_out
+from deepcontrol_core.records import Request, Trajectory
+from deepcontrol_core.settings import Settings
 from learner.learner import Learner
+from learner.packing import shared_length
 from learner.ranks import Ranks
+from learner.samples import Sample
 
-PROMPT, QUESTION, RESULTS, EXPANSION = 650, 25, 350, 160
-SEARCHES = {1: 0.35, 2: 0.37, 3: 0.17, 4: 0.08, 6: 0.03}
-SHAPE_KEYS = (
-    "hidden_size",
-    "intermediate_size",
-    "num_hidden_layers",
-    "num_attention_heads",
-    "num_key_value_heads",
-)
-SHAPES = {  # and the vocabulary. The small one keeps Qwen2.5-3B's ratios of MLP to width and of head to body.
-    "small": (512, 2752, 2, 8, 1, 2048),
-    "1.5b": (1536, 8960, 28, 12, 2, 151936),
-}
-Script = list[tuple[int, int]]  # each turn's sampled tokens, and those of the reply to it
-
-
-def workload(episodes: int, seed: int) -> list[Script]:
-    rng, scripts = np.random.default_rng(seed), []
-    for searches in rng.choice(list(SEARCHES), episodes, p=list(SEARCHES.values())):
-        replies = [n for _ in range(searches) for n in [RESULTS, EXPANSION][: 1 + (rng.random() < 0.7)]]
-        scripts.append([(int(rng.integers(30, 91)), reply) for reply in [*replies, 0]])
-    return scripts
-
-
-async def roll_out(engine: Engine, scripts: list[Script], lock_step: bool) -> list[Trajectory]:
-    rngs, calls = [np.random.default_rng(index) for index in range(len(scripts))], count()
-    contexts = [[*range(PROMPT), *rng.integers(1000, size=QUESTION).tolist()] for rng in rngs]
-    logprobs: list[list[float]] = [[0.0] * len(context) for context in contexts]
-    turns: list[list[Turn]] = [[] for _ in scripts]
-
-    async def play(index: int, script: Script) -> None:
-        context = contexts[index]
-        for length, reply in script:
-            # With other first tokens for each call, no cached prefix ever matches.
-            start = divmod(next(calls), 1000)[::-1] if lock_step else context[:2]
-            said = await engine.generate([*start, *context[2:]], Sampling(length, seed=index + len(context)))
-            turns[index].append(
-                Turn(len(context), len(context) + length, "", "search", reward=(not reply) * (index % 2))
-            )
-            context += said.tokens + rngs[index].integers(1000, size=reply).tolist()
-            logprobs[index] += said.logprobs + [0.0] * reply
-
-    for part in [slice(t, t + 1) for t in range(max(map(len, scripts)))] if lock_step else [slice(None)]:
-        await asyncio.gather(*(play(index, script[part]) for index, script in enumerate(scripts)))
-    request = Request(Question("", "", ()))
-    return [
-        Trajectory(
-            request, np.array(c, np.int32), np.array(p) != 0, np.array(p, np.float32), t, [], "answered"
-        )
-        for c, p, t in zip(contexts, logprobs, turns, strict=True)
-    ]
+BASELINES = ("packed", "padded")
+OTHER_ALGORITHMS: dict[str, dict[str, Any]] = {"value_head": {"critic": "shared"}, "lora": {"lora": 16}}
 
 
 def matmul_peak(ranks: Ranks) -> float:
@@ -91,75 +45,119 @@ def matmul_peak(ranks: Ranks) -> float:
     return 2 * size**3 / min(seconds)
 
 
-async def measure(settings: Settings, engine: Engine, scripts: list[Script], folder: Path) -> dict[str, Any]:
+def useful_flops(model: Any, batch: list[Trajectory]) -> float:
+    """Eight forward passes' worth is the least that this PPO needs in two mini-batches."""
+    samples, config = [Sample.of(trajectory) for trajectory in batch], model.config
+    shared = shared_length(samples)
+    tokens = shared + sum(len(sample.tokens) - shared for sample in samples)
+    pairs = sum(len(sample.tokens) ** 2 - shared**2 for sample in samples) / 2
+    width = model.base_model.layers[0].self_attn.q_proj.out_features
+    body = 2 * model.num_parameters(exclude_embeddings=True) * tokens
+    head = 2 * config.hidden_size * config.vocab_size * sum(len(sample.positions) for sample in samples)
+    return 8 * (body + 4 * width * config.num_hidden_layers * pairs) + 4.5 * head
+
+
+def make_learner(name: str, settings: Settings, ranks: Ranks) -> Any:
+    if name in BASELINES:
+        return BaselineLearner(settings, ranks, name == "padded")
+    return Learner(
+        replace(settings, learner=replace(settings.learner, **OTHER_ALGORITHMS.get(name, {}))), ranks
+    )
+
+
+async def measure(
+    settings: Settings, engine: Engine | None, scripts: list[Script], names: list[str]
+) -> dict[str, Any]:
     ranks, sides = Ranks(settings.device, settings.dtype), dict[str, dict[str, float]]()
-    await roll_out(engine, [[(2, 0)]], lock_step=True)  # warms the engine up
+    warm_up = await roll_out(engine, [replace(script, turns=script.turns[:1]) for script in scripts[:2]])
     batch: list[Trajectory] = []
-    for name in ("ours", "packed", "padded"):
-        learner: Any = (
-            Learner(settings, ranks) if name == "ours" else BaselineLearner(settings, ranks, name == "padded")
-        )
+    for name in names:
+        make_learner(name, settings, ranks).step(warm_up)
+        learner = make_learner(name, settings, ranks)
         start = time.perf_counter()
-        await engine.load([folder / "model.safetensors"])
+        if engine:
+            await engine.load(Files([f"{settings.model}/model.safetensors"]))
         synced = time.perf_counter()
         trajectories = await roll_out(engine, scripts, lock_step=name == "padded")
         batch = batch or trajectories  # every learner gets the same episodes, so that gradients compare
         rolled = time.perf_counter()
         metrics = learner.step(batch)
         end = time.perf_counter()
-        sides[name] = {
+        side = {
             "sync": synced - start,
             "rollout": rolled - synced,
             "learn": end - rolled,
             "step": end - start,
         }
-        print(name, {phase: round(seconds, 1) for phase, seconds in sides[name].items()}, file=sys.stderr)
-        for norm in ("grad_norm", "critic_grad_norm"):
-            sides[name][norm] = metrics[norm]
-            if not math.isclose(
-                metrics[norm], sides["ours"][norm], rel_tol=1e-3 if ranks.dtype.itemsize == 4 else 0.1
-            ):
-                raise SystemExit(f"{name} has {norm} {metrics[norm]}, but ours is {sides['ours'][norm]}.")
-        body = learner.model.num_parameters(exclude_embeddings=True)
+        print(name, {phase: round(seconds, 1) for phase, seconds in side.items()}, file=sys.stderr)
+        sides[name] = side
+        if name == "ours":
+            flops = useful_flops(learner.model, batch)
+        for norm in ("grad_norm", "critic_grad_norm") if name not in OTHER_ALGORITHMS else ():
+            side[norm] = metrics[norm]
+            if not math.isclose(side[norm], sides["ours"][norm], rel_tol=0.1 if workload.ON_GPU else 1e-3):
+                raise SystemExit(f"{name} has {norm} {side[norm]}, but ours is {sides['ours'][norm]}.")
         del learner
         gc.collect()
-    # Seven forward passes' worth is the least that this PPO needs, on the tokens that are not shared.
-    useful = 7 * 2 * body * (PROMPT + sum(len(trajectory.tokens) - PROMPT for trajectory in batch))
-    ratios = {
-        phase: {b: sides[b][phase] / sides["ours"][phase] for b in ("padded", "packed")}
-        for phase in ("step", "learn")
-    }
+
+    def ratios(side: str, phase: str) -> dict[str, float]:
+        return {baseline: sides[baseline][phase] / sides[side][phase] for baseline in BASELINES}
+
     return {
-        "ratios": ratios["step"],
-        "learner_ratios": ratios["learn"],
-        "learner_utilisation": useful / sides["ours"]["learn"] / matmul_peak(ranks),
+        "ratios": ratios("ours", "step"),
+        "learner_ratios": ratios("ours", "learn"),
+        "other_algorithms": {name: ratios(name, "step") for name in names if name in OTHER_ALGORITHMS},
+        "learner_utilisation": flops / sides["ours"]["learn"] / matmul_peak(ranks),
+        "episodes": len(batch),
         "tokens_an_episode": float(np.mean([len(trajectory.tokens) for trajectory in batch])),
         "sides": sides,
     }
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--quick", action="store_true")
-    parser.add_argument("--json", action="store_true")
-    parser.add_argument("--engine", choices=["transformers", "vllm"], default="transformers")
-    parser.add_argument("--pack-tokens", type=int, default=LearnerSettings.pack_tokens)
-    parser.add_argument("--seed", type=int, default=0)
-    arguments, on_gpu = parser.parse_args(), torch.cuda.is_available()
-    device, dtype, shape = ("cuda", "bfloat16", "1.5b") if on_gpu else ("cpu", "float32", "small")
-    episodes = (64 if arguments.quick else 512) if on_gpu else (12 if arguments.quick else 48)
-    with tempfile.TemporaryDirectory() as folder:
-        *sizes, vocabulary = SHAPES[shape]
-        config: dict[str, Any] = dict(
-            zip(SHAPE_KEYS, sizes, strict=True), vocab_size=vocabulary, initializer_range=0.02
-        )
-        write_tiny_model(Path(folder), [], family="qwen2", head_dim=sizes[0] // sizes[3], **config)
-        learner = LearnerSettings(mini_batch=episodes // 2, pack_tokens=arguments.pack_tokens)
-        settings = Settings(folder, device=device, dtype=dtype, learner=learner)  # type: ignore[arg-type]
-        engine = start_engine(EngineOptions(arguments.engine, folder, 6144, device, dtype, gpu_memory=0.2))
-        result = asyncio.run(measure(settings, engine, workload(episodes, arguments.seed), Path(folder)))
+async def real_scripts(arguments: argparse.Namespace, engine: Engine, episodes: int) -> list[Script]:
+    from actors.chat import Chat, load_tokenizer
+    from actors.worker import RolloutWorker
+    from deepcontrol.agent.source import open_retriever, standalone_settings
+    from deepcontrol_core.questions import read_questions
+
+    settings = standalone_settings(arguments.model, arguments.overrides)
+    chat, retriever = (
+        Chat(load_tokenizer(settings.model), settings.protocol),
+        open_retriever(settings.retrieval),
+    )
+    worker = RolloutWorker(settings, engine, chat, retriever, None)
+    questions = read_questions(arguments.questions)
+    requests = [
+        Request(question, greedy=True) for question in questions[:: len(questions) // episodes][:episodes]
+    ]
+    return [Script.of(episode) for episode in await asyncio.gather(*map(worker.run, requests))]
+
+
+async def run(arguments: argparse.Namespace, folder: str) -> dict[str, Any]:
+    episodes = workload.episode_count(arguments)
+    settings = workload.settings_for(
+        arguments.model or workload.random_model(folder), mini_batch=episodes // 2
+    )
+    engine = None if arguments.learner_only else workload.engine_for(settings, arguments.engine)
+    scripts = workload.scripts(episodes, arguments.seed)
+    if engine and arguments.questions:
+        scripts = await real_scripts(arguments, engine, episodes)
+    result = await measure(settings, engine, scripts, ["ours", *BASELINES, *arguments.also])
+    if engine:
         engine.close()
-    print(json.dumps(result | {"episodes": episodes}, indent=None if arguments.json else 2))
+    return result
+
+
+def main() -> None:
+    parser = workload.parser_for(__doc__)
+    parser.add_argument("--learner-only", action="store_true", help="Needs no engine.")
+    parser.add_argument("--also", nargs="+", choices=list(OTHER_ALGORITHMS), default=[])
+    parser.add_argument("--model", help="A folder with one model.safetensors.")
+    parser.add_argument("--questions")
+    parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Such as retrieval.index=DIR.")
+    arguments = parser.parse_args()
+    with tempfile.TemporaryDirectory() as folder:
+        workload.show(asyncio.run(run(arguments, folder)), arguments)
 
 
 if __name__ == "__main__":

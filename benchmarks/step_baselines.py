@@ -46,6 +46,7 @@ class Rows:
 class BaselineLearner:
     def __init__(self, settings: Settings, ranks: Ranks, padded: bool) -> None:
         self.settings, self.ranks, self.padded = settings.learner, ranks, padded
+        self.pack_tokens = 16384 if ranks.device.type == "cuda" else 4096  # a CPU gains nothing from more
 
         def load(dtype: torch.dtype) -> Any:
             attention = "sdpa" if padded else "deepcontrol_packed"
@@ -99,10 +100,10 @@ class BaselineLearner:
 
     def _micro_batches(self, samples: Sequence[Sample], width: int | None) -> Iterator[Rows]:
         if width:
-            size = max(1, self.settings.pack_tokens // width)
+            size = max(1, self.pack_tokens // width)
             groups: Sequence = [samples[start : start + size] for start in range(0, len(samples), size)]
         else:
-            groups = plan_packs(samples, self.settings.pack_tokens)
+            groups = plan_packs(samples, self.pack_tokens)
         return (Rows(group, width, self.ranks.device) for group in groups)
 
     def _logprobs(self, model: Any, rows: Rows) -> tuple[Tensor, Tensor]:
