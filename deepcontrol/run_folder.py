@@ -6,13 +6,13 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from deepcontrol.checkpoints import FORMAT, Checkpoints, read_versioned
+from deepcontrol.console import say
 from deepcontrol.files import remove_folder, replace_text
 from deepcontrol.trajectories import as_row
 from deepcontrol_core.config import as_started, differences, from_yaml, to_yaml
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.folders import writing_to
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings
 
@@ -63,18 +63,7 @@ class RunFolder:
             require_durable(place)
         if settings.train.storage and Path(settings.train.storage).resolve() == self.path:
             raise UserError("train.storage is the run's own folder. Leave it unset.")
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if not self.marker.exists() and any(not p.name.startswith(".") for p in self.path.iterdir()):
-                raise UserError(f"{self.path} holds other files. Give --out a new or empty folder.")
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise UserError(
-                f"Another job is writing to {self.path}. Stop it, or choose another --out."
-            ) from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path}: {error.strerror}. Choose another --out.") from None
-        with lock:
+        with writing_to(self.path, "a run", self.marker.exists()):
             checkpoints = self.checkpoints(settings)
             settings = self._same_run(settings, checkpoints)
             replace_text(self.marker, json.dumps({"format": FORMAT}))
@@ -119,7 +108,9 @@ class RunFolder:
                 )
         has_learnt = saved or self.warm_start.exists() or self.read_metrics()
         if earlier and has_learnt:
-            settings = as_started(settings, earlier[0])
+            given, settings = settings, as_started(settings, earlier[0])
+            for key, (_, kept) in differences(given, settings).items():
+                say(f"This run keeps {key}={json.dumps(kept)}, which it began with.")
         changes = (change for other in earlier for change in differences(other, settings).items())
         changed = {key: values for key, values in changes if not key.startswith(MAY_CHANGE)}
         if changed and has_learnt:

@@ -9,10 +9,10 @@ from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
 from pydantic import ValidationError
 
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.folders import writing_to
 from retrieval_service import lucene
 from retrieval_service.analyzer import Analyzer
 from retrieval_service.bm25 import build_bm25
@@ -121,22 +121,15 @@ def _staging(corpus: Sequence[Path], out: Path, inputs: object) -> Iterator[Path
         if out.is_relative_to(path.resolve()):
             raise UserError(f"{out} lies in the corpus {path}, and would be indexed too. Put it elsewhere.")
     ours = (out / LOCK).exists() or ((out / MANIFEST).exists() and any(out.glob("data-*/passages.arrow")))
-    if out.is_file() or (out.is_dir() and not ours and any(out.iterdir())):
-        raise UserError(f"{out} holds something other than an index. Choose a new or empty folder.")
     folder, plan = out / STAGING, json.dumps([FORMAT, inputs])
     try:
-        out.mkdir(parents=True, exist_ok=True)
-        (out / LOCK).touch()
-        with FileLock(out / ".lock", timeout=0):
+        with writing_to(out, "an index", ours):
+            (out / LOCK).touch()
             if folder.exists() and not ((folder / "plan").exists() and (folder / "plan").read_text() == plan):
                 shutil.rmtree(folder)
             folder.mkdir(exist_ok=True)
             (folder / "plan").write_text(plan)
             yield folder
-    except Timeout:
-        raise UserError(
-            f"Another process is building {out}. Wait for it, or choose another folder."
-        ) from None
     except OSError as error:
         raise UserError(f"Cannot build {out}: {error}. Fix that, and the same command goes on.") from error
 

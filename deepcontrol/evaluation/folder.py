@@ -6,11 +6,10 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
-
 from deepcontrol.checkpoints import FORMAT, read_versioned
 from deepcontrol.files import replace_text
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.folders import writing_to
 
 IN_RUN = "evaluations"
 Row = dict[str, Any]
@@ -33,16 +32,7 @@ class Evaluation:
     @contextmanager
     def claim(self, setup: dict[str, Any]) -> Iterator[None]:
         """Starts or resumes an evaluation here, as its only writer."""
-        try:
-            self.path.mkdir(parents=True, exist_ok=True)
-            if not self.marker.exists() and any(self.path.glob("[!.]*")):
-                raise UserError(f"{self.path} is in use for something else. Give --out a new folder.")
-            lock = FileLock(self.path / ".lock").acquire(timeout=0)
-        except Timeout:
-            raise UserError(f"Another evaluation is running in {self.path}. Wait for it.") from None
-        except OSError as error:
-            raise UserError(f"Cannot write to {self.path} ({error.strerror}). Give another --out.") from None
-        with lock:
+        with writing_to(self.path, "an evaluation", self.marker.exists()):
             self.trajectories.touch()
             with self.trajectories.open("rb+") as file:  # a crash may have cut the last line
                 file.truncate(sum(len(line) for line in file if line.endswith(b"\n")))

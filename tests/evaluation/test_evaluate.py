@@ -141,7 +141,7 @@ def test_it_resumes_after_a_crash_but_never_with_other_settings(
     assert deepcontrol.evaluate("m", [questions], other, endpoint=endpoint.url).path != evaluation.path
     with pytest.raises(UserError, match=r"another protocol\.top_k"):
         deepcontrol.evaluate("m", [questions], other, endpoint=endpoint.url, out=evaluation.path)
-    with pytest.raises(UserError, match="something else"):
+    with pytest.raises(UserError, match="something other than an evaluation"):
         deepcontrol.evaluate("m", [questions], other, endpoint=endpoint.url, out=tmp_path)
 
 

@@ -109,7 +109,7 @@ def test_what_would_make_a_resume_wrong_is_refused_and_nothing_is_lost(tmp_path)
 
 def test_unsuitable_folders_are_refused(tmp_path):
     (tmp_path / "thesis.txt").write_text("mine")
-    with pytest.raises(UserError, match="holds other files"):
+    with pytest.raises(UserError, match="something other than a run"):
         run_steps(RunFolder(tmp_path), [])
     for storage, message in (tmp_path, "Set train.storage to a new place"), (tmp_path / "a", "own folder"):
         with pytest.raises(UserError, match=message):
@@ -118,7 +118,10 @@ def test_unsuitable_folders_are_refused(tmp_path):
         run_steps(RunFolder(tmp_path / "a"), []).require_room(1e15)
     with pytest.raises(UserError, match="which Ray deletes"):
         run_steps(RunFolder(tmp_path / "runtime_resources/working_dir_files/_ray_pkg_1/runs/a"), [])
-    with RunFolder(tmp_path / "run").claim(load_settings()), pytest.raises(UserError, match="Another job"):
+    with (
+        RunFolder(tmp_path / "run").claim(load_settings()),
+        pytest.raises(UserError, match="Another process"),
+    ):
         run_steps(RunFolder(tmp_path / "run"), [])
 
 
