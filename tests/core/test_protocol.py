@@ -81,3 +81,16 @@ def test_compliance():
 
 def test_braces_in_values_stay_text():
     assert fill('{"a": 1} {title} {text}', title="{text}", text="t") == '{"a": 1} {text} t'
+
+
+def test_any_text_parses_and_a_written_action_reads_back():
+    rng, protocol = random.Random(1), ProtocolSettings()
+    tags = [f"<{slash}{tag}>" for tag in ("think", "search", "expand", "answer") for slash in ("", "/")]
+    words = ["a", " ", "\n", "{", "}", "[1]", '"doc_ids":', "é", "中", "\0", "<", "9" * 5000, "[" * 5000]
+    for _ in range(3000):
+        action = parse_action("".join(rng.choices(tags + words, k=rng.randrange(8))), protocol)
+        assert action.argument or action.ids
+        if action.kind != "malformed":
+            assert parse_action(write_action(action, protocol), protocol) == action
+        ids = Action("expand", ids=tuple(rng.sample(range(1, 99), rng.randint(1, protocol.max_expand))))
+        assert parse_action(write_action(ids, protocol), protocol) == ids

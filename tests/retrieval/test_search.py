@@ -2,9 +2,11 @@
 
 import asyncio
 import pickle
+import random
 import subprocess
 import sys
 from asyncio import run
+from itertools import pairwise
 
 import bm25s
 import numpy as np
@@ -220,3 +222,30 @@ def test_512_queries_at_once_are_batched_and_cached_and_equal_single_ones(corpus
     assert scores(together) == pytest.approx(scores(run(in_turn())), abs=1e-5)
     assert run(at_once()) == together
     assert batches == [256, 256]
+
+
+def test_in_random_trees_every_passage_is_reached_once_and_by_its_path(open_trees):
+    rng, names = random.Random(0), []
+
+    def grow(depth):
+        if depth == 0 or (depth < 4 and rng.random() < 0.4):
+            names.append(f"key{len(names)}")
+            return leaf(names[-1], f"Some text about {names[-1]}.")
+        return Section("Part", [grow(depth - 1) for _ in range(rng.randrange(4))])
+
+    index = open_trees([grow(4) for _ in range(40)])
+
+    async def below(node):
+        children = await index.expand(node, "", 100)
+        return [n for c in children for n in ([c.corpus_id] if c.is_passage else await below(c.id))]
+
+    async def scenario():
+        roots = {}
+        for name in names:
+            passage = (await index.search(name, 1))[0].passages[0]
+            roots[passage.path[0]] = None
+            for outer, inner in pairwise([*passage.path, passage.id]):
+                assert inner in [child.id for child in await index.expand(outer, name, 100)]
+        return [name for root in roots for name in await below(root)]
+
+    assert run(scenario()) == names and len(names) > 50
