@@ -4,7 +4,8 @@ import os
 import traceback
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
 import ray
 
@@ -13,6 +14,9 @@ from deepcontrol_core.control import Controller
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.records import Request, Trajectory, Weights
 from deepcontrol_core.settings import Settings
+
+if TYPE_CHECKING:
+    from actors.worker import RolloutWorker
 
 
 @contextmanager
@@ -24,20 +28,34 @@ def _restart_with_the_engine() -> Iterator[None]:
         os._exit(1)  # Ray starts this actor again, and sends it the calls that were lost
 
 
+def _start_worker(
+    settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None
+) -> "RolloutWorker":
+    # Imported here so that the driver, which only makes handles, does not wait for them.
+    from transformers.utils.logging import disable_progress_bar
+
+    from actors.chat import Chat, load_tokenizer
+    from actors.worker import RolloutWorker
+
+    disable_progress_bar()
+    chat = Chat(load_tokenizer(options.model), settings.protocol)
+    return RolloutWorker(settings, start_engine(options), chat, retriever, controller)
+
+
 @ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=8, max_concurrency=100_000)
 class RolloutActor:
     def __init__(
         self, settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None
     ) -> None:
-        # Imported here so that the driver, which only makes handles, does not wait for them.
-        from transformers.utils.logging import disable_progress_bar
+        self._start = partial(_start_worker, settings, options, retriever, controller)
+        # A replacement that shares its GPU waits for its first call: until then, the learner may fill it.
+        waits = options.sleeps and ray.get_runtime_context().was_current_actor_reconstructed
+        self._worker = None if waits else self._start()
 
-        from actors.chat import Chat, load_tokenizer
-        from actors.worker import RolloutWorker
-
-        disable_progress_bar()
-        chat = Chat(load_tokenizer(options.model), settings.protocol)
-        self.worker = RolloutWorker(settings, start_engine(options), chat, retriever, controller)
+    @property
+    def worker(self) -> "RolloutWorker":
+        self._worker = self._worker or self._start()
+        return self._worker
 
     async def run(self, request: Request, weights: list[ray.ObjectRef]) -> Trajectory:
         """`weights` is wrapped in a list so that Ray fetches it only if a restart has left us behind."""
@@ -57,8 +75,9 @@ class RolloutActor:
             await self.worker.load(header, parcel)
 
     async def sleep(self) -> None:
-        with _restart_with_the_engine():
-            await self.worker.sleep()
+        if self._worker:
+            with _restart_with_the_engine():
+                await self.worker.sleep()
 
     async def demonstrate(self, request: Request) -> Trajectory | None:
         from actors.teacher import demonstrate

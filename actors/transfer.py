@@ -17,7 +17,7 @@ import torch.distributed as dist
 from safetensors.torch import load_file
 
 Tensors = Iterator[tuple[str, torch.Tensor]]
-TIMEOUT = timedelta(minutes=5)
+JOINING, TIMEOUT = timedelta(minutes=1), timedelta(minutes=5)
 
 
 class Parcel(Protocol):
@@ -81,6 +81,10 @@ class Broadcast:
     def _group(self, device: torch.device, rank: int) -> Iterator[Any]:
         """Not the default group: FSDP and vLLM each have one already."""
         store = dist.PrefixStore(self.key, dist.TCPStore(*self.meeting, timeout=TIMEOUT))
+        store.set(f"joined-{rank}", "")
+        store.wait(
+            [f"joined-{member}" for member in range(self.members)], JOINING
+        )  # NCCL would wait for ever
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         group = backend(store, rank, self.members, TIMEOUT)
         try:

@@ -24,9 +24,7 @@ from deepcontrol.shipped import find_config
 from deepcontrol_core.config import load_settings, to_yaml
 
 RATES = (3e-4, 7e-4, 1.5e-3)
-# `tune` chose these. An arm that imitates takes the first, and any other the second.
-WITH_IMITATION, WITHOUT = "learner.lr=1.5e-3", "learner.lr=7e-4"
-OFF, AS_GUIDED = ["control.schedule=[0]", WITHOUT], ["learner.imitation=0", WITHOUT]
+OFF, AS_GUIDED = ["control.schedule=[0]"], ["learner.imitation=0"]
 PAPER = vars(load_settings(find_config("paper-3b")).control) | {"trace_tokens": 0, "monitor": 0}
 GRPO = ["learner.algorithm=grpo", "train.questions=8", "train.samples=4"]
 ARMS = {
@@ -34,7 +32,7 @@ ARMS = {
     "off": OFF,
     "paper": [*AS_GUIDED, *(f"control.{name}={json.dumps(value)}" for name, value in PAPER.items())],
     "no_imitation": AS_GUIDED,
-    "importance_weight_only": ["learner.imitation=1e-9", WITHOUT],
+    "importance_weight_only": ["learner.imitation=1e-9"],
     "no_bridges": ["control.bridges=false"],
     "gold_score_only": ["control.stop_below=2", "control.continue_above=0", "control.max_interventions=2"],
     "dense_reward": ["reward.utility_weight=0.5"],
@@ -74,7 +72,7 @@ def run(folder: Path, split: str, job: Job) -> dict[str, Any]:
     arm, overrides, seed = job
     with FileLock(folder / ".lock"):  # the first to need a warm start makes it
         start = _start(folder)
-        settings = start.settings([WITH_IMITATION, *ARMS[arm], *overrides, f"seed={seed}"])
+        settings = start.settings([*ARMS[arm], *overrides, f"seed={seed}"])
     digest = hashlib.sha256(to_yaml(settings).encode()).hexdigest()[:8]
     file = folder / "runs" / f"{arm}-{split}-{seed}-{digest}.json"
     with FileLock(file.with_suffix(".lock")):

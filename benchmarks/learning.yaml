@@ -9,6 +9,6 @@ protocol:
   episode_tokens: 768
   templates: {prompt: "{question}", reminder: "{problem}"}
 warm_start: {episodes: 20000, epochs: 2, batch: 8, lr: 4.0e-3}
-learner: {critic_lr: 1.0e-3, mini_batch: 16}
+learner: {lr: 7.0e-4, critic_lr: 1.0e-3, mini_batch: 16}  # `tune` chose this rate with control and without
 control: {monitor: 0}
 train: {steps: 30, questions: 32}

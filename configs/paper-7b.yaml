@@ -30,9 +30,7 @@ control:
   max_interventions: 1
 reward: {score: f1, floor: 0.1, penalty: 0.2, max_penalty: 0.4, utility_weight: 0}
 learner:
-  algorithm: ppo
-  lr: 5.0e-7
-  critic_lr: 1.0e-5
+  algorithm: ppo  # the default learning rates are the paper's, and LoRA brings its own
   mini_batch: 256
   gamma: 1
   lam: 1
@@ -41,7 +39,5 @@ learner:
   kl: 0.05
   entropy: 0.01
   imitation: 0
-  pack_tokens: 16384
-  recompute: true
 warm_start: {episodes: 0}
 train: {steps: 390, questions: 512, samples: 1, keep: 1}  # five epochs

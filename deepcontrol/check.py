@@ -111,7 +111,7 @@ def describe_layout(layout: Layout, memory: "Memory") -> str:
         f"{memory.activations / 1e9:.1f} of activations for {memory.pack_tokens:,} tokens with "
         f"{memory.recomputed} layer(s) recomputed. A checkpoint takes {memory.checkpoint / 1e9:.1f} GB."
     )
-    if memory.total > memory.room:
+    if max(memory.total, (memory.resident + memory.engine) * layout.engine.sleeps) > memory.room:
         text += (
             f"\nWARNING: a rank can count on only {memory.room / 1e9:.0f} GB. Set learner.lora=16, "
             "learner.critic=shared or, on GPUs, learner.offload=true; or add GPUs."

@@ -1,6 +1,7 @@
 """The learner as Ray actors: one, or one a rank, behind a single interface."""
 
 import asyncio
+import os
 import socket
 from collections.abc import AsyncIterator, Iterator, Sequence
 from typing import Any
@@ -26,6 +27,7 @@ class LearnerRank:
         return address, port
 
     def start(self, settings: Settings, rank: int, ranks: int, meeting: tuple[str, int] | None) -> None:
+        import torch
         import torch.distributed as dist
         from transformers.utils.logging import disable_progress_bar
 
@@ -33,6 +35,8 @@ class LearnerRank:
         from learner.ranks import Ranks
 
         disable_progress_bar()
+        if settings.learner.offload and settings.device == "cuda":  # the optimiser then runs on the CPU
+            torch.set_num_threads(settings.threads or max(1, (os.cpu_count() or 1) // min(ranks, 8)))
         if meeting:
             on_gpu = "cuda:nccl,cpu:gloo" if settings.learner.offload else "nccl"
             backend = on_gpu if settings.device == "cuda" else "gloo"

@@ -1,7 +1,9 @@
 """The learner: the policy, its critic and its reference, and everything that changes or copies them."""
 
 import re
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
@@ -108,10 +110,8 @@ class Learner:
 
     def send(self, sender: Callable[[Tensors, torch.device, int], Any]) -> Any:
         """Gives the policy's tensors to a function, with this rank's device and number."""
-        result = sender(tensors := self.tensors(), self.ranks.device, self.ranks.rank)
-        for _ in tensors:  # a rank that sends nothing must still take part in each gather
-            pass
-        return result
+        with _to_the_end(self.tensors()) as tensors:
+            return sender(tensors, self.ranks.device, self.ranks.rank)
 
     def state(self) -> Iterator[np.ndarray]:
         """What a checkpoint holds, a shard at a time. Only rank 0 yields."""
@@ -142,10 +142,17 @@ class Learner:
             yield name, whole(tensor.to(self.ranks.dtype))
 
     def _shards(self, tensors: Tensors) -> Iterator[np.ndarray]:
-        if self.ranks.rank == 0:
-            yield from to_shards(tensors)
-        for _ in tensors:  # the other ranks must still take part in each gather
-            pass
+        with _to_the_end(tensors):
+            yield from to_shards(tensors) if self.ranks.rank == 0 else ()
+
+
+@contextmanager
+def _to_the_end(tensors: Tensors) -> Iterator[Tensors]:
+    """A rank that wants no more of them must still take part in each gather."""
+    try:
+        yield tensors
+    finally:
+        deque(tensors, maxlen=0)
 
 
 def policy_tensors(shards: Iterator[np.ndarray]) -> Tensors:

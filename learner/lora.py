@@ -39,7 +39,18 @@ def merged(base: nn.Module, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The weights of a plain model that computes what `model` does, one at a time."""
     layers = {f"{name}.weight": layer for name, layer in _layers(model)}
     for name, weight in base.named_parameters():
-        yield name, weight + layers[name].get_delta_weight(ADAPTER) if name in layers else weight
+        yield name, _sum(weight, layers[name].get_delta_weight(ADAPTER)) if name in layers else weight
+
+
+def _sum(weight: Tensor, change: Tensor) -> Tensor:
+    """In bfloat16, rounding to the nearest would erase every small change. Rounding at random, the same way
+    each time, keeps it on average."""
+    exact = weight + change
+    if weight.dtype != torch.bfloat16:
+        return exact
+    generator = torch.Generator(exact.device).manual_seed(0)
+    noise = torch.randint(1 << 16, exact.shape, generator=generator, dtype=torch.int32, device=exact.device)
+    return ((exact.view(torch.int32) + noise) & -(1 << 16)).view(torch.float32).bfloat16()
 
 
 def _layers(model: nn.Module) -> list[tuple[str, Any]]:

@@ -22,6 +22,7 @@ class Memory:
     pack_tokens: int
     recomputed: int  # layers whose activations are computed again in the backward pass
     resident: float  # what stays on the device between steps, and while they are published
+    engine: float  # the least that an engine beside it needs
     state: float  # weights, gradients and optimiser moments, during a step
     activations: float  # for the largest pack
     checkpoint: float  # on disk, for all ranks together
@@ -81,6 +82,7 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
         pack,
         recomputed,
         kept + width * parameters,
+        1.25 * width * parameters,
         kept + working,
         activations(pack, recomputed),
         12 * networks * trained + (width * parameters if has_warm_reference else 0),

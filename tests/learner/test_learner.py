@@ -258,6 +258,16 @@ def test_lora_keeps_one_base_and_merges_into_a_plain_model(tiny_model, dtype):
     assert learner.step(make_batch())["kl"] == 0
 
 
+def test_a_lora_change_too_small_for_bfloat16_survives_the_merge(tiny_model):
+    learner = Learner(Settings(tiny_model, learner=LearnerSettings(lora=1)), Ranks(dtype="bfloat16"))
+    layer, name = learner.model.model.layers[0].mlp.up_proj, "model.layers.0.mlp.up_proj.weight"
+    assert torch.equal(dict(learner.tensors())[name], layer.weight)
+    torch.nn.init.constant_(layer.lora_A["default"].weight, 1 / 32)
+    torch.nn.init.constant_(layer.lora_B["default"].weight, 2e-5)
+    change = dict(learner.tensors())[name].float() - layer.weight
+    assert change.mean().item() == pytest.approx(2e-5, rel=0.25)
+
+
 def test_bfloat16_compute_keeps_float32_masters(tiny_model):
     settings = Settings(tiny_model, dtype="bfloat16")
     half, full = (

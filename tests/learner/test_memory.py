@@ -29,7 +29,7 @@ def test_7b_ppo_fits_80_gb(plan, ranks, overrides):
     memory = plan(ranks, *overrides)
     assert memory.total <= ROOM
     assert memory.recomputed < 28
-    assert memory.resident < ROOM - 16e9, "a colocated engine needs room for its weights"
+    assert memory.resident + memory.engine < ROOM
 
 
 def test_only_what_memory_forces_is_recomputed(plan):

@@ -36,6 +36,10 @@ def run_on_pretend_gpus(out):
 
         def after_step(row):
             seen["direct"].append(trainer.sync.direct)
+            if row["step"] == 1:
+                import ray
+
+                ray.kill(trainer.rollouts.workers[0], no_restart=False)
             if row["step"] == 2:
                 share_by("file_descriptor")  # which unrelated processes cannot open
 
