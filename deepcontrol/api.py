@@ -22,6 +22,7 @@ def train(config: str | Path, out: str | Path, overrides: Sequence[str] = ()) ->
 def load_agent(model: str | Path, overrides: Sequence[str] = (), config: str | None = None) -> "Agent":
     """A run's or a model's agent, in this process and without Ray."""
     cluster.prepare_environment()  # transformers and vLLM read it on import
+    settings = standalone_settings(str(model), overrides, config)
     from deepcontrol.agent.local import Agent
 
-    return Agent(standalone_settings(str(model), overrides, config))
+    return Agent(settings)

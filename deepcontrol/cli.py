@@ -2,12 +2,11 @@
 
 import signal
 import sys
-from importlib import import_module
-from pkgutil import iter_modules
+from typing import Annotated
 
 import typer
 
-from deepcontrol import commands
+from deepcontrol.commands import agent, data, evaluate, retrieval, train
 from deepcontrol.console import say
 from deepcontrol_core.errors import RetrievalError, TrainingError, UserError
 
@@ -17,8 +16,23 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in iter_modules(commands.__path__):
-    app.add_typer(import_module(f"{commands.__name__}.{module.name}").app)
+for module in (train, retrieval, data, evaluate, agent):  # the order of --help
+    app.add_typer(module.app)
+
+
+def _print_version(asked: bool) -> None:
+    if asked:
+        from importlib.metadata import version
+
+        print(version("deepcontrol"))
+        raise typer.Exit
+
+
+@app.callback()
+def options(
+    _: Annotated[bool, typer.Option("--version", help="Show the version.", callback=_print_version)] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

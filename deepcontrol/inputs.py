@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from deepcontrol.console import progress
+from deepcontrol.console import progress, warn
 from deepcontrol.files import replacing_folder
 from deepcontrol.telemetry import require_loggers
 from deepcontrol.world import write_world
@@ -18,6 +18,7 @@ from deepcontrol_core.settings import RetrievalSettings, Settings
 from learner.reward import outcome_function
 
 TINY_MODEL = "tiny-model"
+FIXED_BY_INDEX = ("retriever", "encoder")
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,8 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
         raise UserError(
             "There is nothing to search. Set retrieval.address, retrieval.index or retrieval.corpus."
         )
+    chosen = [key for key in FIXED_BY_INDEX if getattr(retrieval, key) != getattr(RetrievalSettings(), key)]
+    check_index(retrieval, chosen)
     train, validation = _read(data.train, data.limit), _read(data.validation, data.validation_limit)
     model = settings.model
     if model == "tiny" and not Path(model := str(folder / TINY_MODEL)).exists():
@@ -68,12 +71,25 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
     return Inputs(replace(settings, retrieval=indexed(retrieval, folder / "index")), train, validation)
 
 
+def check_index(settings: RetrievalSettings, chosen: Sequence[str]) -> None:
+    """Refuses a missing index, and warns of the `chosen` settings that it overrules."""
+    if not settings.index:
+        return
+    from retrieval_service.manifest import read_manifest
+
+    built = read_manifest(Path(settings.index)).options
+    for key in chosen:
+        if (asked := getattr(settings, key)) != (used := getattr(built, key)):
+            warn(
+                f"retrieval.{key}={asked} has no effect: {settings.index} was built with {used}. "
+                f"To change it, run `deepcontrol index` again with --{key} {asked}."
+            )
+
+
 def indexed(settings: RetrievalSettings, index: Path) -> RetrievalSettings:
     """The same settings, with `corpus` turned into an index at this place unless it is there already."""
-    from retrieval_service.manifest import MANIFEST, read_manifest
+    from retrieval_service.manifest import MANIFEST
 
-    if settings.index:
-        read_manifest(Path(settings.index))
     if not settings.corpus:
         return settings
     if not (index / MANIFEST).exists():

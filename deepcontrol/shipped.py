@@ -2,6 +2,8 @@
 
 from pathlib import Path
 
+from deepcontrol_core.errors import UserError
+
 PACKAGE = Path(__file__).parent
 # A wheel carries them inside the package; a checkout, beside it.
 CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.parent / "configs"
@@ -9,5 +11,10 @@ CONFIGS = PACKAGE / "configs" if (PACKAGE / "configs").is_dir() else PACKAGE.par
 
 def find_config(name: str) -> Path:
     """A file, or else the shipped config of that name, such as `smoke`."""
+    if Path(name).exists() and not Path(name).is_dir():
+        return Path(name)
     shipped = CONFIGS / f"{name.removeprefix('configs/').removesuffix('.yaml')}.yaml"
-    return shipped if not Path(name).is_file() and shipped.is_file() else Path(name)
+    if not shipped.is_file():
+        names = ", ".join(sorted(file.stem for file in CONFIGS.glob("*.yaml")))
+        raise UserError(f"There is no config {name}. Name a YAML file, or one of {names}.")
+    return shipped

@@ -5,6 +5,7 @@ import hashlib
 import hmac
 import ipaddress
 import os
+import socket
 from collections.abc import Sequence
 from typing import Annotated, Any
 
@@ -55,6 +56,16 @@ def token_for(host: str, variable: str = calls.TOKEN_VARIABLE) -> bytes | None:
             "the output of `openssl rand -hex 32`, here and for every client."
         )
     return digest(token) if token else None
+
+
+def listen(host: str, port: int) -> socket.socket:
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family, backlog=2048)
+    except (OSError, OverflowError) as error:
+        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another.") from error
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
+    return listener
 
 
 def _refuse(status: int, detail: str) -> JSONResponse:

@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-import socket
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +11,7 @@ from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica as serve_replica
 
 from deepcontrol_core.errors import UserError
+from retrieval_service.http_api import listen
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
 COMMON = {"logging_config": QUIET, "graceful_shutdown_wait_loop_s": 0.2}
@@ -35,7 +35,7 @@ class HttpGateway:
 
         config = uvicorn.Config(api, log_config=None, access_log=False, timeout_keep_alive=120, ws="none")
         self.server = uvicorn.Server(config)
-        self.serving = asyncio.create_task(self.server.serve([_listen(host, port)]))
+        self.serving = asyncio.create_task(self.server.serve([listen(host, port)]))
 
     async def check_health(self) -> None:
         if self.serving.done():
@@ -64,7 +64,7 @@ def behind_gateway(
     gateway: type[HttpGateway], replicas: Any, name: str, host: str, port: int, token_digest: bytes | None
 ) -> tuple[Any, str]:
     """The application with an HTTP server on this machine in front, and its URL. Port 0 picks a free one."""
-    with _listen(host, port) as trial:
+    with listen(host, port) as trial:
         port = trial.getsockname()[1]
     options = {"num_cpus": 0, "label_selector": {NODE_ID: ray.get_runtime_context().get_node_id()}}
     deployment = serve.deployment(gateway, ray_actor_options=options, max_constructor_retry_count=5, **COMMON)
@@ -95,16 +95,6 @@ def nodes_with(data: Path) -> list[dict[str, Any]]:
 def only_on(nodes: list[dict[str, Any]]) -> dict[str, str]:
     """A label selector."""
     return {NODE_ID: f"in({','.join(node['NodeID'] for node in nodes)})"}
-
-
-def _listen(host: str, port: int) -> socket.socket:
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family, backlog=2048)
-    except (OSError, OverflowError) as error:
-        raise UserError(f"Cannot listen on {host}, port {port}: {error}. Choose another.") from error
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)  # connections inherit it
-    return listener
 
 
 def _bracketed(host: str) -> str:

@@ -8,6 +8,7 @@ from typing import Any
 
 from deepcontrol.agent.card import PROTOCOL_FILE
 from deepcontrol.checkpoints import read_versioned
+from deepcontrol.inputs import FIXED_BY_INDEX, check_index
 from deepcontrol.run_folder import RunFolder
 from deepcontrol.shipped import find_config
 from deepcontrol_core import hub
@@ -16,10 +17,10 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import RetrievalSettings, Settings
 from retrieval_service import client
 from retrieval_service.batching import BatchedRetriever
-from retrieval_service.manifest import read_manifest
 
 SOURCES = ("address", "index", "corpus")
 IN_USE = ("protocol.", "retrieval.", "rollout.", "device", "dtype", "threads", "train.deadline")
+NAME_A_MODEL = "Name a run's folder, a model's folder, or OWNER/NAME on the hub, if that can be reached."
 
 
 def as_run(name: str | Path) -> RunFolder | None:
@@ -50,6 +51,8 @@ def agent_settings(
         if (index := run.inputs / "index").is_dir():
             retrieval = replace(retrieval, address=None, index=str(index), corpus=())
     if not remote:
+        if model_file(name, "config.json") is None:
+            raise UserError(f"Found no run or model {name}. {NAME_A_MODEL}")
         protocol = _exported_protocol(name) or protocol
     if config:
         given = load_settings(find_config(config))
@@ -71,6 +74,7 @@ def agent_settings(
         )
     if folder := settings.retrieval.index:  # a cluster's processes have another working directory
         settings = replace(settings, retrieval=replace(settings.retrieval, index=str(Path(folder).resolve())))
+        check_index(settings.retrieval, [key for key in FIXED_BY_INDEX if f"retrieval.{key}" in changed])
     return settings
 
 
@@ -79,8 +83,6 @@ def standalone_settings(name: str, overrides: Sequence[str] = (), config: str | 
     settings = agent_settings(name, overrides, config)
     if settings.retrieval.corpus:
         raise UserError("Index the corpus once, with `deepcontrol index`, and give retrieval.index=DIR.")
-    if settings.retrieval.index:
-        read_manifest(Path(settings.retrieval.index))
     from deepcontrol.models import checked_model
 
     return replace(settings, model=checked_model(settings.model, settings))
@@ -98,7 +100,7 @@ def model_file(name: str, file: str) -> Path | None:
     if Path(name).is_dir():
         return Path(name, file) if Path(name, file).is_file() else None
     if not hub.is_name(name):
-        raise UserError(f"There is no folder {name}. Name a run, a model's folder, or OWNER/NAME on the hub.")
+        raise UserError(f"There is no folder {name}. {NAME_A_MODEL}")
     from huggingface_hub import errors, hf_hub_download
 
     try:

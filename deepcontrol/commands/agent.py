@@ -2,7 +2,6 @@
 
 import json
 import re
-import signal
 from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated
@@ -12,6 +11,7 @@ from typer import Argument, Option
 
 from deepcontrol import cluster
 from deepcontrol.commands.data import AsJson
+from deepcontrol.commands.serving import announce, check_address, stop_application
 from deepcontrol.commands.train import Overrides
 from deepcontrol.console import say
 from deepcontrol_core.errors import UserError
@@ -20,9 +20,8 @@ app = typer.Typer()
 
 # A document's control characters must not reach the terminal.
 CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
-Model = Annotated[
-    str, Argument(metavar="MODEL_OR_RUN", help="A run, a model's folder, or a model on the hub.")
-]
+MODEL = Argument(metavar="MODEL_OR_RUN", help="A run, a model's folder, or a model on the hub.")
+Model = Annotated[str, MODEL]
 Config = Annotated[str | None, Option(help="Take the protocol and the retriever from this config.")]
 
 
@@ -53,7 +52,7 @@ def ask(
 
 @app.command()
 def serve(
-    model: Model,
+    model: Annotated[str | None, MODEL] = None,
     overrides: Overrides = None,
     config: Config = None,
     port: Annotated[int, Option(min=0, max=65535, help="0 picks a free one.")] = 8001,
@@ -64,28 +63,17 @@ def serve(
 ) -> None:
     """Serve the agent as an OpenAI-compatible chat endpoint: at RAY_ADDRESS to stay, else until Ctrl-C."""
     cluster.prepare_environment()
+    if stop:
+        return stop_application(name)
+    if model is None:
+        raise UserError("Name the run or the model to serve.")
     from deepcontrol.agent.chat_api import TOKEN_VARIABLE
     from deepcontrol.agent.source import standalone_settings
-    from retrieval_service.http_api import token_for
 
-    if stop:
-        if cluster.is_private():
-            raise UserError("--stop needs RAY_ADDRESS. Without it, the agent ends with its command.")
-        from retrieval_service.serving import remove
-
-        with cluster.connect():
-            say(f"Stopped {name}." if remove(name) else f"The cluster runs no {name}.")
-        return
-    token_for(host, TOKEN_VARIABLE)  # refused before the slow start
+    check_address(host, port, TOKEN_VARIABLE)
     settings = standalone_settings(model, overrides or (), config)
     with cluster.connect():
         from deepcontrol.agent.app import deploy
 
         url = deploy(settings, name, host, port)
-        print(json.dumps({"url": url, "name": name}) if as_json else url, flush=True)
-        say(
-            "Ready. "
-            + ("Ctrl-C stops it." if cluster.is_private() else "The same command with --stop ends it.")
-        )
-        while cluster.is_private():
-            signal.pause()
+        announce(url, name, "serve", as_json, "That is the base URL for OpenAI clients.")

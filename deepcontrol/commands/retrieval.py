@@ -3,7 +3,6 @@
 import asyncio
 import json
 import re
-import signal
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -13,6 +12,7 @@ import typer
 from typer import Argument, Option
 
 from deepcontrol import cluster
+from deepcontrol.commands.serving import announce, check_address, stop_application
 from deepcontrol.console import progress, say
 from deepcontrol_core.errors import UserError
 
@@ -141,16 +141,16 @@ def serve_retrieval(
     as_json: Json = False,
 ) -> None:
     """Deploy the retrieval service: on the cluster at RAY_ADDRESS to stay, else here until Ctrl-C."""
-    from retrieval_service.http_api import token_for
+    from retrieval_service.calls import TOKEN_VARIABLE
     from retrieval_service.manifest import read_manifest
 
     if stop:
-        return _stop(name)
+        return stop_application(name)
     # What can be refused before Ray's slow start.
     if index is None:
         raise UserError("Name the folder of the index to serve.")
     read_manifest(index)
-    token_for(host)
+    check_address(host, port, TOKEN_VARIABLE)
     with cluster.connect():
         from retrieval_service.app import deploy
 
@@ -166,18 +166,4 @@ def serve_retrieval(
             threads=threads,
             memory_gb=memory_gb,
         )
-        print(json.dumps({"url": url, "name": name}) if as_json else url, flush=True)
-        ending = "Ctrl-C stops it" if cluster.is_private() else "`serve-retrieval --stop` removes it"
-        say(f"Ready. The API is described at {url}/docs. {ending}.")
-        while cluster.is_private():
-            signal.pause()
-
-
-def _stop(name: str) -> None:
-    if cluster.is_private():
-        raise UserError("--stop needs RAY_ADDRESS. Without it, the service ends with its command.")
-    with cluster.connect():
-        from retrieval_service.serving import remove
-
-        if not remove(name):
-            raise UserError(f"The cluster runs no {name!r}. Give the service's --name.")
+        announce(url, name, "serve-retrieval", as_json, f"The API is described at {url}/docs.")

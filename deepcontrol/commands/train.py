@@ -54,6 +54,9 @@ def export(
     step: Annotated[int | None, typer.Option(help="By default, the best checkpoint's.")] = None,
 ) -> None:
     """Write a checkpoint's policy as a Hugging Face model."""
+    from deepcontrol.run_folder import RunFolder
+
+    RunFolder(run).settings()  # refused before torch's slow import
     from deepcontrol.export import export_checkpoint
 
     say(f"The model of step {export_checkpoint(run, out, step)} is in {out}")
@@ -62,9 +65,10 @@ def export(
 @app.command()
 def demo(overrides: Overrides = None, out: Out = Path("runs/demo")) -> None:
     """Run the whole pipeline on a generated encyclopedia."""
+    settings = _load("demo", overrides)
     from deepcontrol.demo import run_demo
 
-    for paragraph in run_demo(_load("demo", overrides), out):
+    for paragraph in run_demo(settings, out):
         print(f"\n{paragraph}")
 
 

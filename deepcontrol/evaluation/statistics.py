@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
-from scipy import stats
+from scipy import special  # scipy.stats takes a second to import
 
-Z = float(stats.norm.ppf(0.975))
+Z = float(special.ndtri(0.975))
 
 
 @dataclass(frozen=True)
@@ -62,6 +62,6 @@ def paired_difference(baseline: Sequence[np.ndarray], other: Sequence[np.ndarray
         margin, p = 3 / count, min(1.0, 2.0 ** (1 - count)) if value else 1.0
     else:
         freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)  # Satterthwaite's
-        margin = float(stats.t.ppf(0.975, freedom) * variance**0.5)
-        p = float(2 * stats.t.sf(abs(value) / variance**0.5, freedom))
+        margin = float(special.stdtrit(freedom, 0.975) * variance**0.5)
+        p = float(2 * special.stdtr(freedom, -abs(value) / variance**0.5))
     return Difference(value, max(value - margin, -1.0), min(value + margin, 1.0), p)

@@ -1,0 +1,72 @@
+"""The ordinary mistakes, each of which must be told before anything slow starts."""
+
+import socket
+import subprocess
+import sys
+from importlib.metadata import version
+
+import pytest
+from typer.testing import CliRunner
+
+from deepcontrol import cluster
+from deepcontrol.agent.source import agent_settings
+from deepcontrol.cli import app
+from deepcontrol.inputs import prepare_inputs
+from deepcontrol_core.config import load_settings
+from deepcontrol_core.errors import UserError
+
+REFUSAL = """
+import sys
+from deepcontrol.cli import main
+try:
+    main()
+finally:
+    print(*{"ray", "torch", "transformers", "scipy.stats"} & set(sys.modules))
+"""
+
+
+def invoke(*words):
+    return CliRunner().invoke(app, list(map(str, words)), catch_exceptions=False)
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("demo foo=1", "no setting foo"),
+        ("check smok", "or one of demo, "),
+        ("check smoke retrieval.index=nowhere", "not a finished index"),
+        ("export nowhere --out model", "not a run's folder"),
+        ("ask runs/mistyped Who?", "no run or model runs/mistyped"),
+        ("evaluate .", "no run or model ."),
+        ("serve", "Name the run"),
+        ("serve --stop", "needs RAY_ADDRESS"),
+    ],
+)
+def test_a_mistake_is_named_without_slow_imports(command, message, tmp_path, monkeypatch):
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    words = [sys.executable, "-c", REFUSAL, *command.split()]
+    result = subprocess.run(words, cwd=tmp_path, capture_output=True, text=True)
+    assert message in result.stderr
+    assert (result.returncode, result.stdout.strip()) == (2, "")
+
+
+@pytest.mark.parametrize("command", ["serve", "serve-retrieval"])
+def test_a_busy_port_is_refused_before_ray_starts(command, index, monkeypatch):
+    monkeypatch.delattr(cluster, "connect")
+    with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(UserError, match="Cannot listen"):
+        invoke(command, index.partition("=")[2], "--port", busy.getsockname()[1])
+
+
+def test_a_setting_that_the_index_overrules_is_warned_of(index, tiny_model, questions, tmp_path, capsys):
+    training = [f"model={tiny_model}", f"data.train={questions}", index]
+    prepare_inputs(load_settings(None, training), tmp_path)
+    agent_settings(tiny_model, [index, "retrieval.encoder=words"])
+    assert "no effect" not in capsys.readouterr().err
+    prepare_inputs(load_settings(None, [*training, "retrieval.retriever=dense"]), tmp_path)
+    assert "retrieval.retriever=dense has no effect" in capsys.readouterr().err
+    agent_settings(tiny_model, [index, "retrieval.encoder=other/encoder"])
+    assert "was built with words" in capsys.readouterr().err
+
+
+def test_version():
+    assert invoke("--version").stdout == f"{version('deepcontrol')}\n"
