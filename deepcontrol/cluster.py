@@ -15,6 +15,8 @@ from typing import Any
 
 import psutil
 
+from deepcontrol.console import say
+
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a Serve thread that outlives our cluster starts a plain one
@@ -87,7 +89,7 @@ def _disconnect() -> None:
 
 @contextlib.contextmanager
 def _private_cluster() -> Iterator[None]:
-
+    say("Starting Ray on this machine.")
     real_home = str(Path.home())
     others = set(psutil.Process().children(recursive=True))
     with tempfile.TemporaryDirectory(prefix="deepcontrol-home-") as home:

@@ -28,13 +28,14 @@ def checked_model(name: str, settings: Settings) -> str:
             f"Cannot load the model {name}. Name a model's folder, or one on the hub. {cause}"
         ) from None
     require_supported(config)
+    chat = Chat(tokenizer, settings.protocol)  # first, since no setting mends a missing template
     limit, needed = getattr(config, "max_position_embeddings", None), longest_context(settings)
     if limit and needed > limit:
         raise UserError(
             f"{name} reads {limit} tokens, but an episode and its scoring may take {needed}. "
             f"Lower protocol.episode_tokens by {needed - limit}."
         )
-    if (prompt := len(Chat(tokenizer, settings.protocol).prompt(""))) >= settings.protocol.episode_tokens:
+    if (prompt := len(chat.prompt(""))) >= settings.protocol.episode_tokens:
         raise UserError(f"The prompt alone takes {prompt} tokens. Raise protocol.episode_tokens.")
     return name
 

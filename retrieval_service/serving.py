@@ -17,6 +17,8 @@ QUIET = {"log_level": "WARNING", "enable_access_log": False}
 COMMON = {"logging_config": QUIET, "graceful_shutdown_wait_loop_s": 0.2}
 NODE_ID = "ray.io/node-id"
 
+logging.getLogger("ray.serve").setLevel(logging.WARNING)
+
 
 def _listen_on_node_address(server: Any, address: str) -> int:
     return add_port_to_grpc_server(server, f"{_bracketed(ray.util.get_node_ip_address())}:0")
@@ -49,7 +51,6 @@ class HttpGateway:
 
 def start_serve(name: str) -> None:
     """Starts Serve, unless it runs already, for an application of a name that must be free."""
-    logging.getLogger("ray.serve").setLevel(logging.WARNING)
     serve.start(
         proxy_location="Disabled",
         logging_config={"log_level": "ERROR"},

@@ -55,9 +55,11 @@ def index(
     as_json: Json = False,
 ) -> None:
     """Turn files or folders into trees and an index. After an interruption, run it again."""
+    from deepcontrol.run_folder import require_durable
     from retrieval_service.build import build_index
     from retrieval_service.hardware import share_cores
 
+    require_durable(out)
     share_cores()
     if faiss_index and not encoder:
         raise UserError(
@@ -111,7 +113,8 @@ def search(
     """Look something up."""
     from retrieval_service.client import connect, open_local
 
-    retriever = connect(where, retries=2) if "://" in where else open_local(Path(where), memory_gb=memory_gb)
+    is_address = ":" in where and not Path(where).exists()
+    retriever = connect(where, retries=2) if is_address else open_local(Path(where), memory_gb=memory_gb)
     hits = asyncio.run(retriever.search(query, k))
     if as_json:
         print(json.dumps([asdict(hit) for hit in hits]))

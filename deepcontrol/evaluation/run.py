@@ -20,8 +20,9 @@ from deepcontrol.evaluation.runners import Runner
 from deepcontrol.evaluation.setup import describe, digest, recipe
 from deepcontrol.inputs import indexed
 from deepcontrol.metrics import answer_metrics, usable
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.run_folder import RunFolder, require_durable
 from deepcontrol.trajectories import as_row
+from deepcontrol_core import hub
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.records import Request, Trajectory
 from deepcontrol_core.settings import ProtocolSettings
@@ -64,6 +65,7 @@ def evaluate(
     folder = f"{kind}-{digest(setup)[:8]}"
     default = run.path / IN_RUN / folder if run else Path("runs", IN_RUN, f"{name}-{folder}")
     evaluation = Evaluation(Path(out or default))
+    require_durable(evaluation.path)
 
     with evaluation.claim(setup):
         requests, failures = evaluation_requests(asked, version=0), {}
@@ -105,6 +107,11 @@ def _validation_files(run: RunFolder | None) -> list[str]:
     data = run.settings().data if run else None
     if not run or not data or not (data.world or data.validation):
         raise UserError("There are no questions. Name files or benchmarks with --questions.")
+    if missing := [file for file in data.validation if not (Path(file).exists() or hub.is_name(file))]:
+        raise UserError(
+            f"Cannot find the run's validation set, {missing[0]}. "
+            "Run this in the folder that it was trained from, or name the file with --questions."
+        )
     say("No --questions, so this scores the run's validation set.")
     return [str(run.inputs / "world" / "test.jsonl")] if data.world else list(data.validation)
 

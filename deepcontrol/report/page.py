@@ -18,6 +18,7 @@ from deepcontrol.evaluation.setup import shapes_training
 from deepcontrol.files import replace_text
 from deepcontrol.report import figures
 from deepcontrol.report.subjects import Run, Scored, read_subjects
+from deepcontrol.run_folder import require_durable
 from deepcontrol_core.errors import UserError
 
 HERE = Path(__file__).parent
@@ -29,6 +30,7 @@ def write_report(runs: Sequence[Path], out: Path) -> Path:
     out = Path(out)
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"{out} is no name for a page. Give --out a file that ends in .html.")
+    require_durable(out)
     trained, scored = read_subjects([Path(run) for run in runs])
     analyses = {each.name: each.results for each in scored}
     analyses |= {f"{run.name}, late training": run.late for run in trained if run.late}

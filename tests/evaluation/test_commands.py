@@ -1,5 +1,6 @@
 """The ordinary mistakes, each of which must be told before anything slow starts."""
 
+import shutil
 import socket
 import subprocess
 import sys
@@ -12,6 +13,7 @@ from deepcontrol import cluster
 from deepcontrol.agent.source import agent_settings
 from deepcontrol.cli import app
 from deepcontrol.inputs import prepare_inputs
+from deepcontrol.run_folder import RunFolder
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import UserError
 
@@ -38,6 +40,7 @@ def invoke(*words):
         ("export nowhere --out model", "not a run's folder"),
         ("ask runs/mistyped Who?", "no run or model runs/mistyped"),
         ("evaluate .", "no run or model ."),
+        ("search localhost:8000 refunds", "Write it as http://HOST:PORT"),
         ("serve", "Name the run"),
         ("serve --stop", "needs RAY_ADDRESS"),
     ],
@@ -66,6 +69,36 @@ def test_a_setting_that_the_index_overrules_is_warned_of(index, tiny_model, ques
     assert "retrieval.retriever=dense has no effect" in capsys.readouterr().err
     agent_settings(tiny_model, [index, "retrieval.encoder=other/encoder"])
     assert "was built with words" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "index documents --out index",
+        "export run --out model",
+        "report run",
+        "evaluate model protocol.kind=direct --endpoint http://127.0.0.1:1/v1 --questions ../towns.jsonl",
+    ],
+)
+def test_a_job_writes_nothing_where_ray_would_delete_it(command, questions, tmp_path, monkeypatch):
+    (uploaded := tmp_path / "working_dir_files").mkdir()
+    monkeypatch.chdir(uploaded)
+    with pytest.raises(UserError, match="which Ray deletes"):
+        invoke(*command.split())
+
+
+def test_a_validation_set_in_another_folder_is_named(tiny_model, index, tmp_path):
+    run = RunFolder(tmp_path / "run")
+    with run.claim(load_settings(None, ["data.validation=elsewhere.csv", index])):
+        shutil.copytree(tiny_model, run.model)
+    with pytest.raises(UserError, match=r"validation set, elsewhere\.csv"):
+        invoke("evaluate", run.path)
+
+
+def test_a_missing_chat_template_is_told_before_a_short_context(tiny_model, index, tmp_path):
+    base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
+    with pytest.raises(UserError, match="no chat template"):
+        invoke("ask", base, "Who?", index, "protocol.episode_tokens=1000000")
 
 
 def test_version():
