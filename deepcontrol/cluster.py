@@ -82,8 +82,9 @@ def _disconnect() -> None:
 
     # Serve's handles keep reporting from a thread of their own. `serve.shutdown` would end them too, but
     # with every application on the cluster.
-    if client := getattr(sys.modules.get("ray.serve.context"), "_global_client", None):
-        client.shutdown_cached_handles()
+    if (context := sys.modules.get("ray.serve.context")) and context._global_client:
+        context._global_client.shutdown_cached_handles()
+        context._disconnect()  # Serve tells clusters apart by job id, and every private one has the same
     ray.shutdown()
 
 
