@@ -16,6 +16,7 @@ from deepcontrol_core.folders import writing_to
 from retrieval_service import lucene
 from retrieval_service.analyzer import Analyzer
 from retrieval_service.bm25 import build_bm25
+from retrieval_service.encoders import load_encoder
 from retrieval_service.manifest import (
     DEFAULT_ENCODER,
     ENCODING,
@@ -105,6 +106,8 @@ def _check(options: IndexOptions, faiss_index: Sequence[Path], lucene_index: Pat
     if lucene_index or options.retriever == "pyserini":
         lucene.language_code(options)
         lucene.java()
+    if not options.dense and options.encoder != DEFAULT_ENCODER:
+        load_encoder(options)  # or a mistyped name would fail only when a run first asks for vectors
 
 
 def _describe(paths: Sequence[Path]) -> list[tuple[str, int, int]]:

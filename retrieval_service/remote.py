@@ -115,11 +115,12 @@ class HttpRetriever(RemoteRetriever):
             status, text = response.status, await response.text()
         if status == 200:
             return json.loads(text)
+        text = " ".join(text.split())[:300]  # another kind of server answers with a whole page
         if status == 401:
             raise UserError(f"{url} wants its token. Set {TOKEN_VARIABLE} to the value that it was given.")
         if status < 500 and status not in (408, 429):
-            raise UserError(f"{url} refused the request with HTTP {status}: {text[:300]}")
-        raise RetrievalError(f"HTTP {status} {text[:300]}")
+            raise UserError(f"{url} refused the request with HTTP {status}: {text}")
+        raise RetrievalError(f"HTTP {status} {text}")
 
     async def close(self) -> None:
         if "session" in self._live and self._live["loop"] is asyncio.get_running_loop():

@@ -30,6 +30,8 @@ def ask(
     model: Model, question: str, overrides: Overrides = None, config: Config = None, as_json: AsJson = False
 ) -> None:
     """Answer a question, showing the steps and the passages."""
+    if overrides and "=" not in overrides[0]:
+        raise UserError(f"{overrides[0]!r} is no key=value setting. Put the whole question in quotes.")
     from deepcontrol.api import load_agent
     from deepcontrol.trajectories import turn_text
 

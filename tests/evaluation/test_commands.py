@@ -1,4 +1,4 @@
-"""The ordinary mistakes, each of which must be told before anything slow starts."""
+"""What a new user meets: above all the ordinary mistakes, told before anything slow starts."""
 
 import shutil
 import socket
@@ -25,6 +25,14 @@ try:
 finally:
     print(*{"ray", "torch", "transformers", "scipy.stats"} & set(sys.modules))
 """
+TWO_CLUSTERS = """
+from deepcontrol import cluster
+for _ in range(2):
+    with cluster.connect():
+        from retrieval_service.serving import remove, start_serve
+        assert not remove("none")
+        start_serve("none")
+"""
 
 
 def invoke(*words):
@@ -39,6 +47,7 @@ def invoke(*words):
         ("check smoke retrieval.index=nowhere", "not a finished index"),
         ("export nowhere --out model", "not a run's folder"),
         ("ask runs/mistyped Who?", "no run or model runs/mistyped"),
+        ("ask run Who is it", "question in quotes"),
         ("evaluate .", "no run or model ."),
         ("search localhost:8000 refunds", "Write it as http://HOST:PORT"),
         ("serve", "Name the run"),
@@ -99,6 +108,16 @@ def test_a_missing_chat_template_is_told_before_a_short_context(tiny_model, inde
     base = shutil.copytree(tiny_model, tmp_path / "base", ignore=shutil.ignore_patterns("*.jinja"))
     with pytest.raises(UserError, match="no chat template"):
         invoke("ask", base, "Who?", index, "protocol.episode_tokens=1000000")
+
+
+def test_bm25_refuses_an_encoder_that_training_could_not_load(tmp_path):
+    (corpus := tmp_path / "notes.md").write_text("Refunds take a week.")
+    with pytest.raises(UserError, match="Cannot load the encoder"):
+        invoke("index", corpus, "--out", tmp_path / "index", "--encoder", tmp_path)
+
+
+def test_one_process_starts_a_second_cluster_as_train_then_evaluate_does():
+    subprocess.run([sys.executable, "-c", TWO_CLUSTERS], check=True)
 
 
 def test_version():

@@ -29,7 +29,7 @@ async def their_server(faults=(), ids=True):
         seen.append(body := await request.json())
         if faults and (fault := faults.pop(0)):
             await asyncio.sleep(5 if fault == "hang" else 0)
-            return web.Response(status=fault if isinstance(fault, int) else 200, text="<html>")
+            return web.Response(status=fault if isinstance(fault, int) else 200, text="<html>\n  <body>")
         assert body["return_scores"]
         result = []
         for query in body["queries"]:
@@ -91,7 +91,7 @@ def test_concurrent_calls_share_a_request_and_outlast_faults():
         ([503] * 9, {"retries": 1}, RetrievalError, "2 times.*503", 2),
         (["garbage"] * 9, {"retries": 0}, RetrievalError, "JSON", 1),
         (["hang"] * 9, {"deadline": 0.6}, RetrievalError, "did not answer", 1),
-        ([404] * 9, {}, UserError, "404", 1),
+        ([404] * 9, {}, UserError, "404: <html> <body>", 1),
     ],
 )
 def test_retries_are_bounded(faults, limits, error, message, requests):
