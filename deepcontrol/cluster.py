@@ -16,6 +16,7 @@ from typing import Any
 import psutil
 
 from deepcontrol.console import say
+from deepcontrol_core.errors import UserError
 
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -61,7 +62,13 @@ def connect() -> Iterator[None]:
         with _private_cluster():
             yield
     else:
-        _init()
+        try:
+            _init()
+        except Exception as error:  # Ray raises another type for each kind of bad address
+            raise UserError(
+                f"Cannot join the cluster that RAY_ADDRESS names ({str(error).partition('. ')[0]}). "
+                "Set it to `auto` or to a running head's HOST:PORT, or unset it to run on this machine."
+            ) from None
         try:
             yield
         finally:

@@ -120,5 +120,12 @@ def test_one_process_starts_a_second_cluster_as_train_then_evaluate_does():
     subprocess.run([sys.executable, "-c", TWO_CLUSTERS], check=True)
 
 
+def test_a_dashboards_address_in_place_of_the_clusters_is_named(monkeypatch):
+    monkeypatch.setenv("RAY_ADDRESS", "http://127.0.0.1:1")
+    words = [sys.executable, "-m", "deepcontrol", "serve", "--stop"]
+    result = subprocess.run(words, capture_output=True, text=True)
+    assert result.returncode == 2 and "Cannot join the cluster" in result.stderr
+
+
 def test_version():
     assert invoke("--version").stdout == f"{version('deepcontrol')}\n"
