@@ -26,6 +26,7 @@ from deepcontrol_core.config import load_settings, to_yaml
 RATES = (3e-4, 7e-4, 1.5e-3)
 OFF, AS_GUIDED = ["control.schedule=[0]"], ["learner.imitation=0"]
 PAPER = vars(load_settings(find_config("paper-3b")).control) | {"trace_tokens": 0, "monitor": 0}
+GATES = ["control.stop_below=0.2", "control.continue_above=0.25"]
 GRPO = ["learner.algorithm=grpo", "train.questions=8", "train.samples=4"]
 ARMS = {
     "control": [],
@@ -34,13 +35,13 @@ ARMS = {
     "no_imitation": AS_GUIDED,
     "importance_weight_only": ["learner.imitation=1e-9"],
     "no_bridges": ["control.bridges=false"],
-    "gold_score_only": ["control.stop_below=2", "control.continue_above=0", "control.max_interventions=2"],
+    "utility_gates": [*GATES, "control.max_interventions=1"],
     "dense_reward": ["reward.utility_weight=0.5"],
     "annealing_by_need": [],
     "no_annealing": ["control.schedule=[0.9]"],
     "no_novelty": ["control.rho=0"],
     "no_effectiveness": [
-        *("control.rho=1", "control.continue_gold_below=0"),
+        *(*GATES, "control.rho=1", "control.continue_gold_below=0"),
         *("control.stop_gold_above=null", "control.expand_gold_above=null"),
     ],
     "no_extent": ["control.extent=false"],
@@ -140,13 +141,11 @@ def main() -> None:
     parser.add_argument("--folder", type=Path, default=Path("runs/learning"))
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--plot", type=Path)
-    parser.add_argument("--quick", action="store_true", help="Three seeds, and not the paper's arm.")
+    parser.add_argument("--quick", action="store_true", help="Three seeds in place of five.")
     parser.add_argument("--json", action="store_true")
     arguments = parser.parse_args()
     names, seeds = {
-        "final": (["control", "off"], [11, 12, 13])
-        if arguments.quick
-        else (["control", "off", "paper"], range(11, 16)),
+        "final": (["control", "off"], range(11, 14 if arguments.quick else 16)),
         "tune": (["control", "off"], [1, 2]),
         "arms": (list(ARMS), [1, 2, 3]),
     }[arguments.stage]

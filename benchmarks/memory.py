@@ -2,6 +2,7 @@
 
 import asyncio
 import multiprocessing
+import os
 import tempfile
 import threading
 from concurrent.futures import ProcessPoolExecutor
@@ -51,6 +52,8 @@ def measure(model: str, options: dict[str, Any]) -> dict[str, float]:
 
 def main() -> None:
     arguments, result = workload.parser_for(__doc__).parse_args(), {}
+    # So that a process's size follows its live tensors, and not what the allocator holds on to.
+    os.environ |= {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "0"}
     with tempfile.TemporaryDirectory() as folder:
         model = workload.random_model(folder, (), **{} if workload.ON_GPU else {"num_hidden_layers": 8})
         for name, options in VARIANTS.items():

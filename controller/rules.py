@@ -22,12 +22,12 @@ def extent(situation: Situation, utilities: Sequence[float], settings: ControlSe
 
 
 def should_stop(situation: Situation, utilities: Sequence[float], settings: ControlSettings) -> bool:
-    """Searching has stopped paying, and not merely because the agent has yet to find anything."""
-    least = settings.stop_gold_above
+    """The answer has been found, and searching has stopped paying. Either condition can be turned off."""
+    least, most = settings.stop_gold_above, settings.stop_below
     return (
         situation.turns_left >= 1
         and len(utilities) >= settings.stop_window
-        and max(utilities[-settings.stop_window :]) < settings.stop_below
+        and (most is None or max(utilities[-settings.stop_window :]) < most)
         and (least is None or any(_found(step, least, settings) for step in situation.steps))
     )
 

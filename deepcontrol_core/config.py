@@ -17,8 +17,15 @@ from deepcontrol_core.settings import Settings
 
 ADAPTER = TypeAdapter(Settings)
 LORA_RATES = {"learner.lr": 1e-5, "learner.critic_lr": 1e-4}
-# A stored config that lacks one of these is from before the setting existed, and ran like this.
-IF_NOT_STORED = {"control.bridges": False, "control.expand_gold_above": None, "learner.imitation": 0.0}
+# How runs of release 0.1.0 went by default, where that differs from now. Its configs lack the first three.
+FIRST_DEFAULTS = {
+    "control.bridges": False,
+    "control.expand_gold_above": None,
+    "learner.imitation": 0.0,
+    "control.stop_below": 0.2,
+    "control.continue_above": 0.25,
+    "control.max_interventions": 1,
+}
 TEMPLATE_FIELDS = {
     "prompt": "question",
     "results": "items",
@@ -59,6 +66,8 @@ def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[st
 
     if values.get("learner.lora"):
         values = LORA_RATES | values
+    if values.get("control.stop_gold_above", 0) is None:  # utility alone must then decide
+        values = {"control.stop_below": 0.2} | values
     nested: dict[str, Any] = {}
     for key, value in values.items():
         if key not in TYPES:
@@ -93,13 +102,13 @@ def to_yaml(settings: Settings) -> str:
 
 def from_yaml(text: str, path: Path | None = None) -> Settings:
     """The inverse of `to_yaml`, of this release or an earlier one."""
-    return _validated(IF_NOT_STORED | _values(text, path), path)
+    return _validated(FIRST_DEFAULTS | _values(text, path), path)
 
 
 def as_started(settings: Settings, stored: Settings) -> Settings:
     """The settings to resume with: a default that came after a run began is not forced on it."""
     values, earlier, defaults = (_as_values(each) for each in (settings, stored, Settings()))
-    kept = {k: old for k, old in IF_NOT_STORED.items() if earlier[k] == old and values[k] == defaults[k]}
+    kept = {k: old for k, old in FIRST_DEFAULTS.items() if earlier[k] == old and values[k] == defaults[k]}
     return _validated(values | kept, None)
 
 
@@ -191,6 +200,8 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "control.schedule holds probabilities, so each must be from 0 to 1."
     if control.gain_ceiling <= control.gain_floor:
         yield "control.gain_ceiling must be above control.gain_floor."
+    if control.extent and control.stop_below is None and control.stop_gold_above is None:
+        yield "Set control.stop_gold_above or control.stop_below, or every search would be stopped."
     if settings.learner.algorithm == "grpo" and settings.train.samples < 2:
         yield "GRPO compares episodes of one question. Set train.samples to 2 or more."
     if settings.learner.lora and settings.learner.offload:

@@ -133,16 +133,18 @@ class ControlSettings(Section):
     expand_gold_above: float | None = setting(-2.0, "...if it also brings the gold score above this.")
     bridges: bool = setting(True, "With no target, aim at a passage that names a source holding the answer.")
     extent: bool = setting(True, "Give stop and continue guidance.")
-    stop_below: float = setting(0.2, "Stop when the last steps all had less utility than this.")
-    stop_window: int = setting(1, "How many steps that takes.", ge=1)
     stop_gold_above: float | None = setting(
-        -1.0, "Stop only once a step has raised the gold score to above this."
+        -1.0, "Stop once a step has raised the gold score to above this..."
     )
-    continue_above: float = setting(0.25, "Continue when the last steps all had at least this utility...")
-    continue_gold_below: float = setting(-2.0, "...and the gold score is still at most this.")
+    stop_below: float | None = setting(
+        None, "...and the last steps all had less utility than this; 0.2 if the above is null."
+    )
+    stop_window: int = setting(1, "How many steps that takes.", ge=1)
+    continue_gold_below: float = setting(-2.0, "Continue while the gold score is at most this...")
+    continue_above: float = setting(0.0, "...and the last steps all had at least this utility.")
     continue_window: int = setting(2, "How many steps that takes.", ge=1)
     continue_early: bool = setting(True, "Let fewer steps do when there have been no more.")
-    max_interventions: int = setting(1, "Stops and continues an episode.", ge=0)
+    max_interventions: int = setting(2, "Stops and continues an episode.", ge=0)
 
 
 @dataclass(frozen=True)

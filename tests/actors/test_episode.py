@@ -25,7 +25,13 @@ from tests.support import QUESTION, ROWS, make_retriever
 
 SEARCH, ANSWER = "<search>Ada Quill born</search>", "<answer>Tolvik</answer>"
 CONTROL = ControlSettings(
-    stop_gold_above=None, rho=0.5, expand_above=0.6, stop_below=0.2, stop_window=1, continue_gold_below=-2
+    stop_gold_above=None,
+    rho=0.5,
+    expand_above=0.6,
+    stop_below=0.2,
+    stop_window=1,
+    continue_above=0.25,
+    max_interventions=1,
 )
 
 

@@ -68,6 +68,12 @@ def test_stop_can_wait_for_the_answer_to_be_within_reach():
     assert extent("search", [0.1, 0.1], careful, gold=-0.7, gain=0.0) is None  # as for "A or B?"
 
 
+def test_by_default_the_gold_score_alone_decides_the_extent():
+    default = ControlSettings()
+    assert [extent("search", [1.0], default, gold=gold) for gold in (-0.9, -1.1)] == ["stop", None]
+    assert [extent("answer", [0.0], default, gold=gold) for gold in (-2.1, -1.9)] == ["continue", None]
+
+
 def test_continue():
     assert extent("answer", [0.1, 0.3, 0.9], gold=-2) == "continue"
     assert extent("answer", [0.29, 0.9]) is None
