@@ -71,9 +71,9 @@ def diagnose(episodes: Sequence[Trajectory], protocol: ProtocolSettings) -> str 
     malformed = [turn for turn in turns if turn.action == "malformed"]
     if not malformed:
         cause = "The policy never answers." if searched else "The policy answers from memory."
-        cause += " Check protocol.templates.prompt, or set warm_start.episodes."
+        cause += " Check protocol.templates.prompt, or raise warm_start.episodes."
     elif 2 * sum(turn.end - turn.start >= protocol.turn_tokens for turn in malformed) > len(malformed):
-        cause = "Turns are cut off before an action. Raise protocol.turn_tokens, or set warm_start.episodes."
+        cause = "Turns are cut off before an action. Raise protocol.turn_tokens or warm_start.episodes."
     else:
-        cause = "The model does not follow the protocol. Set warm_start.episodes, or use a larger model."
+        cause = "The model does not follow the protocol. Raise warm_start.episodes, or use a larger model."
     return f"{symptom} {cause} It wrote: {(malformed or turns)[0].text[:300]!r}"

@@ -43,6 +43,10 @@ class Job:
             return await asyncio.wait_for(call, self.deadline)
         except TimeoutError:
             raise TrainingError(f"{what} took over {self.deadline:g} s (train.deadline).") from None
+        except asyncio.CancelledError:
+            if isinstance(call, ray.ObjectRef):  # or Ray would retry it, loudly, when the actor is ended
+                ray.cancel(call)
+            raise
         except ray.exceptions.RayActorError as error:
             raise TrainingError(f"{what} failed, because its process died. {error}") from None
 

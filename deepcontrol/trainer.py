@@ -182,6 +182,7 @@ async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Train
         layout, memory = check.layout_and_memory(inputs.settings)
         say(check.describe_layout(layout, memory))
         journal.require_room(memory.checkpoint)
+        say("Starting the actors.")
         trainer = Trainer(inputs, journal, job, layout)
 
         async def start_learner() -> None:

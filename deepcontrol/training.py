@@ -30,8 +30,7 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
     """Trains into `out`, or resumes the run that is there."""
     cluster.prepare_environment()
     folder = RunFolder(out)
-    if index := settings.retrieval.index:  # later commands read the saved settings from anywhere
-        settings = replace(settings, retrieval=replace(settings.retrieval, index=str(Path(index).resolve())))
+    settings = _from_anywhere(settings)
     with folder.claim(settings) as (settings, checkpoints):
         inputs = prepare_inputs(settings, folder.inputs)
         journal = Journal(inputs, folder, checkpoints)
@@ -43,6 +42,17 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
                 say(f"Stopped. The same command resumes after step {step}.")
                 raise KeyboardInterrupt from None
     return folder
+
+
+def _from_anywhere(settings: Settings) -> Settings:
+    """With absolute paths for what later commands read from the saved settings."""
+    index, files = settings.retrieval.index, settings.data.validation
+    validation = tuple(str(Path(file).resolve()) if Path(file).exists() else file for file in files)
+    return replace(
+        settings,
+        retrieval=replace(settings.retrieval, index=index and str(Path(index).resolve())),
+        data=replace(settings.data, validation=validation),
+    )
 
 
 async def _run(inputs: Inputs, journal: Journal, script: Script) -> None:
