@@ -23,6 +23,7 @@ PAPER = ControlSettings(
     stop_below=0.2,
     stop_window=2,
     stop_gold_above=None,
+    max_interventions=1,
     continue_above=0.3,
     continue_gold_below=-2,
     continue_window=2,
