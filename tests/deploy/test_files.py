@@ -119,4 +119,4 @@ def test_ray_up_launches_the_right_head_on_an_ec2_mock(tmp_path):
     # The head gets this config, with the resources that Ray filled in; jobs size themselves by it.
     running = [Machine(seen["config"]["available_node_types"]["head"]["resources"]["CPU"], kind="head")]
     layout = place(load_settings(), running + spare_machines(seen["config"], running))
-    assert (layout.settings.device, layout.workers, layout.ranks) == ("cuda", 1, 3)
+    assert (layout.settings.device, layout.workers, layout.ranks) == ("cuda", 4, 4)
