@@ -97,7 +97,7 @@ def trl(settings: Settings, collect: Collect, episodes: int, recompute: bool = T
 
 def main() -> None:
     arguments = workload.parser_for(__doc__).parse_args()
-    episodes = max(workload.episode_count(arguments) // (2 * SAMPLES), 1) * 2 * SAMPLES
+    episodes = max(workload.episode_count(arguments) // SAMPLES, 1) * SAMPLES
     scripts, sides = workload.scripts(episodes, arguments.seed, SAMPLES), dict[str, dict[str, float]]()
     with tempfile.TemporaryDirectory() as folder, asyncio.Runner() as runner:
         model = workload.random_model(folder)
