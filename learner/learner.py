@@ -18,7 +18,7 @@ from learner.memory import plan_memory, room_here
 from learner.networks import Critic, Policy, load_language_model, recomputing
 from learner.packing import Pack
 from learner.ppo import MiniBatch, PolicyStep
-from learner.ranks import Ranks, assign, whole
+from learner.ranks import Ranks, assign, transformer_layers, whole
 from learner.samples import Sample
 from learner.shards import from_shard, to_shards
 from learner.trainable import Trainable
@@ -65,11 +65,13 @@ class Learner:
         if not samples:
             return {"skipped_updates": 1}
         step = PolicyStep(samples, s, self.ranks, temperature, self.memory.pack_tokens)
+        self._recompute_for(step.batches)
         return step.run(self.policy, self.trainables.get("critic"), self.reference if s.kl else None)
 
     def imitate(self, trajectories: Sequence[Trajectory], lr: float) -> float:
         """One update towards the turns that stood in scripted episodes. Returns the loss."""
         batch = MiniBatch.of([Sample.of(t) for t in trajectories], self.memory.pack_tokens, self.ranks)
+        self._recompute_for([batch])
         total = np.zeros(1)
         for pack in batch.packs:
             with self.ranks.autocast():
@@ -140,6 +142,22 @@ class Learner:
             lora.merged(self.copies[0][1], self.model) if is_lora else self.model.named_parameters()
         ):
             yield name, whole(tensor.to(self.ranks.dtype))
+
+    def _recompute_for(self, batches: Sequence[MiniBatch]) -> None:
+        """The plan allows for the largest pack that could come, and these may need less."""
+        if not self.memory.recomputed:
+            return
+        tokens = int(-self.ranks.least(-max(sum(pack.lengths) for batch in batches for pack in batch.packs)))
+        s = self.settings
+        sized = replace(
+            s,
+            learner=replace(s.learner, pack_tokens=tokens),
+            protocol=replace(s.protocol, episode_tokens=tokens),
+        )
+        count = plan_memory(sized, self.ranks.count, self.memory.room).recomputed
+        for trainable in self.trainables.values():
+            for index, layer in enumerate(transformer_layers(trainable.network)):
+                layer.gradient_checkpointing = index < count
 
     def _shards(self, tensors: Tensors) -> Iterator[np.ndarray]:
         with _to_the_end(tensors):

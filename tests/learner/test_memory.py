@@ -5,6 +5,7 @@ from deepcontrol_core.config import load_settings
 from learner.learner import Learner
 from learner.memory import plan_memory
 from learner.ranks import Ranks, transformer_layers
+from tests.support import make_trajectory
 
 ROOM = 0.85 * 80e9
 
@@ -48,6 +49,14 @@ def test_the_learner_follows_the_plan(tiny_model, monkeypatch):
     )
     monkeypatch.setattr("learner.learner.room_here", lambda *_: 1e6)
     assert all(layer.gradient_checkpointing for layer in transformer_layers(Learner(settings, Ranks()).model))
+
+
+def test_a_step_of_small_packs_recomputes_nothing(tiny_model, monkeypatch):
+    monkeypatch.setattr("learner.learner.room_here", lambda *_: 2e7)
+    learner = Learner(load_settings(None, [f"model={tiny_model}"]), Ranks())
+    for tokens, recomputes in ((10, False), (3000, True)):
+        learner.step([make_trajectory([("answer", 2, 1.0)], observation=0, prompt=[5] * tokens)])
+        assert transformer_layers(learner.model)[0].gradient_checkpointing == recomputes
 
 
 def test_lora_has_learning_rates_of_its_own():
