@@ -20,18 +20,18 @@ import numpy as np
 from filelock import FileLock
 from scipy import stats
 
-from deepcontrol.shipped import find_config
-from deepcontrol_core.config import load_settings, to_yaml
+from benchmarks.common import FOLDER, PAPER
+from deepcontrol_core.config import to_yaml
 
 RATES = (3e-4, 7e-4, 1.5e-3)
 OFF, AS_GUIDED = ["control.schedule=[0]"], ["learner.imitation=0"]
-PAPER = vars(load_settings(find_config("paper-3b")).control) | {"trace_tokens": 0, "monitor": 0}
+PAPER_RULES = vars(PAPER) | {"trace_tokens": 0, "monitor": 0}
 GATES = ["control.stop_below=0.2", "control.continue_above=0.25"]
 GRPO = ["learner.algorithm=grpo", "train.questions=8", "train.samples=4"]
 ARMS = {
     "control": [],
     "off": OFF,
-    "paper": [*AS_GUIDED, *(f"control.{name}={json.dumps(value)}" for name, value in PAPER.items())],
+    "paper": [*AS_GUIDED, *(f"control.{name}={json.dumps(value)}" for name, value in PAPER_RULES.items())],
     "no_imitation": AS_GUIDED,
     "importance_weight_only": ["learner.imitation=1e-9"],
     "no_bridges": ["control.bridges=false"],
@@ -138,7 +138,7 @@ def main() -> None:
     parser.add_argument("--arms", nargs="+", choices=list(ARMS))
     parser.add_argument("--seeds", nargs="+", type=int)
     parser.add_argument("--set", nargs="+", default=[], metavar="KEY=VALUE", help="For every arm.")
-    parser.add_argument("--folder", type=Path, default=Path("runs/learning"))
+    parser.add_argument("--folder", type=Path, default=FOLDER)
     parser.add_argument("--processes", type=int, default=os.cpu_count())
     parser.add_argument("--plot", type=Path)
     parser.add_argument("--quick", action="store_true", help="Three seeds in place of five.")

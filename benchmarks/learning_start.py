@@ -42,7 +42,6 @@ from retrieval_service.manifest import DEFAULT_ENCODER
 
 Option = TypeVar("Option")
 CONFIG = Path(__file__).with_name("learning.yaml")
-FOLDER = Path("runs/learning")
 PEOPLE, HOPS = 500, 3
 SHAPE = {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
 AFTER_READING = ["answer", "answer", "answer", "search", "search", "search", "expand"]

@@ -21,11 +21,11 @@ from typing import Any
 
 from scipy.stats import mannwhitneyu
 
+from benchmarks.common import FOLDER, PAPER
 from controller import rules
 from controller.utility import effectiveness, utility
 from deepcontrol.agent.source import standalone_settings
 from deepcontrol.run_folder import RunFolder
-from deepcontrol.shipped import find_config
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.control import Candidate, Situation
 from deepcontrol_core.evidence import Passage
@@ -146,7 +146,7 @@ def episode_files(arguments: argparse.Namespace, sources: list[str], others: lis
         for source in map(Path, sources):
             yield from RunFolder(source).trajectory_files() if source.is_dir() else [source]
         return
-    from benchmarks.learning_start import FOLDER, Start
+    from benchmarks.learning_start import Start
     from benchmarks.signals_record import record
 
     if arguments.questions:
@@ -197,7 +197,7 @@ def main() -> None:
         "counts": ours,
     }
     if all("extras" in row for row in rows):
-        result["paper"] = judge(moments, partial(by_paper, load_settings(find_config("paper-3b")).control))
+        result["paper"] = judge(moments, partial(by_paper, PAPER))
         result["gold_string"] = judge(moments, by_gold_string)
     print(json.dumps(result, indent=None if arguments.json else 2))
 

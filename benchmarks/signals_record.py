@@ -9,20 +9,18 @@ from typing import Any
 
 import torch
 
+from benchmarks.common import PAPER
 from benchmarks.local import run_episodes, start_worker
 from controller.service import UtilityController
 from deepcontrol.agent.source import open_retriever
 from deepcontrol.console import progress
 from deepcontrol.layout import plan_layout
-from deepcontrol.shipped import find_config
 from deepcontrol.trajectories import as_row
-from deepcontrol_core.config import load_settings
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.records import Question, Request, Trajectory
 from deepcontrol_core.scores import contains_answer
 from deepcontrol_core.settings import Settings
 
-PAPER = load_settings(find_config("paper-3b")).control
 BATCH = 16  # episodes between saves
 
 
