@@ -32,12 +32,9 @@ def _start_worker(
     settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None
 ) -> "RolloutWorker":
     # Imported here so that the driver, which only makes handles, does not wait for them.
-    from transformers.utils.logging import disable_progress_bar
-
     from actors.chat import Chat, load_tokenizer
     from actors.worker import RolloutWorker
 
-    disable_progress_bar()
     chat = Chat(load_tokenizer(options.model), settings.protocol)
     return RolloutWorker(settings, start_engine(options), chat, retriever, controller)
 

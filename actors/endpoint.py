@@ -8,7 +8,7 @@ from typing import Any
 import openai
 
 from actors.engine import Generation
-from actors.episode import Episode
+from actors.episode import Episode, PolicyError
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.protocol import CLOSING_TAGS, is_thinking
 
@@ -17,10 +17,6 @@ KEY_VARIABLE = "DEEPCONTROL_ENDPOINT_KEY"
 RETRIES = 3
 _PIECE = re.compile(r" ?[A-Za-z]{1,8}| ?[^\w\s]{1,2}|\s+|.")
 _CLOSING = re.compile("|".join(CLOSING_TAGS))
-
-
-class EndpointError(Exception):
-    """The endpoint failed one episode."""
 
 
 class Pieces:
@@ -71,9 +67,9 @@ class EndpointPolicy:
                 f"Check the URL (it usually ends in /v1), the model's name and {KEY_VARIABLE}."
             ) from None
         except openai.APIError as error:
-            raise EndpointError(str(error)[:300]) from None
+            raise PolicyError(f"The endpoint failed. {str(error)[:300]}") from None
         if not getattr(response, "choices", None):
-            raise EndpointError(f"The endpoint's answer is no chat completion: {str(response)[:200]}")
+            raise PolicyError(f"The endpoint's answer is no chat completion: {str(response)[:200]}")
         text = response.choices[0].message.content or ""
         ends = (match.end() for match in _CLOSING.finditer(text) if not is_thinking(text[: match.end()]))
         chat = episode.chat

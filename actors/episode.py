@@ -21,6 +21,10 @@ from deepcontrol_core.records import EndReason, Guidance, Request, SearchStep, S
 ANSWER_TOKENS = 64  # an observation leaves this many for a last answer
 
 
+class PolicyError(Exception):
+    """It could not write this turn, and may yet write others."""
+
+
 class Policy(Protocol):
     async def write(self, episode: Episode, max_tokens: int) -> Generation:
         """The next turn."""
@@ -84,18 +88,8 @@ class Episode:
         for turn in self.turns:
             sampled[turn.start : turn.end] = True
         logprobs[sampled] = self._logprobs
-        return Trajectory(
-            self.request,
-            tokens,
-            sampled,
-            logprobs,
-            self.turns,
-            self.steps,
-            end,
-            0.0,
-            given,
-            self._plain_replies,
-        )
+        record = Trajectory(self.request, tokens, sampled, logprobs, self.turns, self.steps, end)
+        return replace(record, given=given, plain_replies=self._plain_replies)
 
     async def _add_passages_to_prompt(self) -> list[Shown]:
         question = self.request.question.question

@@ -82,9 +82,8 @@ class Broadcast:
         """Not the default group: FSDP and vLLM each have one already."""
         store = dist.PrefixStore(self.key, dist.TCPStore(*self.meeting, timeout=TIMEOUT))
         store.set(f"joined-{rank}", "")
-        store.wait(
-            [f"joined-{member}" for member in range(self.members)], JOINING
-        )  # NCCL would wait for ever
+        everyone = [f"joined-{member}" for member in range(self.members)]
+        store.wait(everyone, JOINING)  # NCCL would wait for ever
         backend: Any = dist.ProcessGroupNCCL if device.type == "cuda" else dist.ProcessGroupGloo
         group = backend(store, rank, self.members, TIMEOUT)
         try:

@@ -14,6 +14,7 @@ import numpy as np
 import psutil
 import torch
 from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from actors.chat import load_tokenizer
 from actors.engine import EngineOptions, Generation, Sampling
@@ -52,6 +53,7 @@ class Job:
 
 class TransformersEngine:
     def __init__(self, options: EngineOptions) -> None:
+        disable_progress_bar()
         self.tokenizer = load_tokenizer(options.model).backend_tokenizer
         self.model = AutoModelForCausalLM.from_pretrained(
             options.model, dtype=options.dtype, attn_implementation="deepcontrol_cached"

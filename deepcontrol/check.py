@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -28,7 +29,7 @@ def check(settings: Settings) -> list[str]:
     cluster.prepare_environment()
     from retrieval_service.client import connect, open_local
 
-    async def on_cluster(inputs: Inputs) -> list[str]:
+    async def findings(inputs: Inputs) -> list[str]:
         retrieval, (layout, memory) = inputs.settings.retrieval, layout_and_memory(inputs.settings)
         await require_reachable(inputs.settings)
         address = retrieval.address or "none"
@@ -40,30 +41,26 @@ def check(settings: Settings) -> list[str]:
 
     with TemporaryDirectory(prefix="deepcontrol-check-") as folder:
         inputs = prepare_inputs(settings, Path(folder))
-        with cluster.connect():
-            return asyncio.run(on_cluster(inputs))
+        with nullcontext() if cluster.is_absent() else cluster.connect():
+            return asyncio.run(findings(inputs))
 
 
 async def require_reachable(settings: Settings) -> None:
     """The model's folder and the retriever, from every machine that may run an actor."""
-    import ray
-
-    address = settings.retrieval.address
-    if address and "://" not in address and cluster.is_private():
-        from ray import serve
-
-        if address not in serve.status().applications:
-            raise UserError(
-                f"retrieval.address names the Serve application {address!r}, which needs a running cluster. "
-                "Submit the job to one, give a URL, or set retrieval.address=null and retrieval.index."
-            )
-    folder = settings.model if Path(settings.model).is_dir() else None
-    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    if not (address or (folder and len(ray.nodes()) > 1)):
-        return
     from retrieval_service.client import connect
 
+    address = settings.retrieval.address
     retriever = connect(address, deadline=REACH_SECONDS) if address else None
+    if cluster.is_absent():
+        if problem := await asyncio.to_thread(_problem_here, None, retriever):
+            raise UserError(problem)
+        return
+    import ray
+
+    folder = settings.model if Path(settings.model).is_dir() and len(ray.nodes()) > 1 else None
+    nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
+    if not (address or folder):
+        return
     look = ray.remote(num_cpus=0)(_problem_here)
     tasks = [
         look.options(label_selector={"ray.io/node-id": n["NodeID"]}).remote(folder, retriever) for n in nodes
@@ -122,7 +119,7 @@ def describe_layout(layout: Layout, memory: "Memory") -> str:
 async def describe_data(inputs: Inputs, retriever: Retriever, sample: int) -> list[str]:
     train, validation, protocol = inputs.train, inputs.validation, inputs.settings.protocol
     findings = [f"{len(train):,} training questions and {len(validation):,} for validation."]
-    known = {normalize(question.question) for question in train}
+    known = {normalize(question.question) for question in train} if validation else set()
     if both := [question.question for question in validation if normalize(question.question) in known]:
         examples = ", ".join(map(repr, both[:5]))
         findings.append(

@@ -25,6 +25,7 @@ QUIET = {
     "TRANSFORMERS_VERBOSITY": "error",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",
 }
+HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # or torch pays a page fault for every 4 kB of every large tensor
 # Left alone, Ray, vLLM, gloo and NCCL each pick the machine's outward address and listen on it.
 LOOPBACK = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
@@ -39,8 +40,24 @@ def is_private() -> bool:
     return os.environ.get("RAY_ADDRESS", "local") == "local"
 
 
+def is_absent() -> bool:
+    """Whether there is no cluster to join, and none has been started."""
+    return is_private() and not ("ray" in sys.modules and sys.modules["ray"].is_initialized())
+
+
+def require_for(address: str | None) -> bool:
+    """Whether a retriever's address is a Serve application's name. Without a cluster, one is refused."""
+    is_name = bool(address) and set(address or "").isdisjoint(":/")
+    if is_name and is_absent():
+        raise UserError(
+            f"retrieval.address names the Serve application {address!r}, which needs a running cluster. "
+            "Submit the job to one, give a URL, or set retrieval.address=null and retrieval.index."
+        )
+    return is_name
+
+
 def prepare_environment() -> None:
-    for name, value in QUIET.items():
+    for name, value in (QUIET | HUGE_PAGES).items():
         os.environ.setdefault(name, value)
     if is_private():
         os.environ.update(LOOPBACK)

@@ -1,5 +1,6 @@
 """Messages and progress. Both go to standard error, which leaves standard output to results."""
 
+import re
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -14,12 +15,17 @@ console = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 LOG_LINE_SECONDS = 30
 
 
+def printable(text: str) -> str:
+    """A document's control characters must not reach the terminal. Line ends stay."""
+    return re.sub(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]+", " ", text)
+
+
 def say(message: str) -> None:
-    console.print(message)
+    console.print(printable(message))
 
 
 def warn(message: str) -> None:
-    console.print(f"WARNING: {message}", style="bold yellow")
+    console.print(f"WARNING: {printable(message)}", style="bold yellow")
 
 
 @contextmanager

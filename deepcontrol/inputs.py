@@ -4,11 +4,12 @@ import hashlib
 import json
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import astuple, dataclass, replace
 from pathlib import Path
 
+from deepcontrol import cluster
 from deepcontrol.console import progress, warn
-from deepcontrol.files import replacing_folder
+from deepcontrol.files import remove_folder, replacing_folder
 from deepcontrol.telemetry import require_loggers
 from deepcontrol.world import write_world
 from deepcontrol_core.errors import UserError
@@ -19,6 +20,7 @@ from learner.reward import outcome_function
 
 TINY_MODEL = "tiny-model"
 FIXED_BY_INDEX = ("retriever", "encoder")
+INDEX_OPTIONS = (*FIXED_BY_INDEX, "summary_words")
 
 
 @dataclass(frozen=True)
@@ -53,6 +55,7 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
         raise UserError(
             "There is nothing to search. Set retrieval.address, retrieval.index or retrieval.corpus."
         )
+    cluster.require_for(retrieval.address)
     chosen = [key for key in FIXED_BY_INDEX if getattr(retrieval, key) != getattr(RetrievalSettings(), key)]
     check_index(retrieval, chosen)
     train, validation = _read(data.train, data.limit), _read(data.validation, data.validation_limit)
@@ -69,6 +72,21 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
 
     settings = replace(settings, model=checked_model(model, settings), data=data)
     return Inputs(replace(settings, retrieval=indexed(retrieval, folder / "index")), train, validation)
+
+
+def forget_outdated(settings: Settings, folder: Path) -> None:
+    """Empties `folder` if it was made from other settings, or from a corpus that has changed since."""
+    data, retrieval = settings.data, settings.retrieval
+    sources: list = [astuple(retrieval), data.world, data.hops, settings.model == "tiny" and settings.seed]
+    if retrieval.corpus:
+        from retrieval_service.readers.folders import corpus_digest
+
+        sources.append(corpus_digest([Path(path) for path in retrieval.corpus]))
+    stamp, digest = folder / "made-from", hashlib.sha256(json.dumps(sources).encode()).hexdigest()
+    if not (stamp.exists() and stamp.read_text() == digest):
+        remove_folder(folder)
+        folder.mkdir()
+        stamp.write_text(digest)
 
 
 def check_index(settings: RetrievalSettings, chosen: Sequence[str]) -> None:
@@ -95,7 +113,7 @@ def indexed(settings: RetrievalSettings, index: Path) -> RetrievalSettings:
     if not (index / MANIFEST).exists():
         from retrieval_service.build import build_index
 
-        options = {name: getattr(settings, name) for name in ("retriever", "encoder", "summary_words")}
+        options = {name: getattr(settings, name) for name in INDEX_OPTIONS}
         build_index([Path(path) for path in settings.corpus], index, progress=progress, **options)
     return replace(settings, corpus=(), index=str(index))
 

@@ -46,6 +46,7 @@ class Journal:
         self.progress = self.saved[-1] if self.saved else Progress(0, self.settings.steps, inputs.digest)
         if self.progress.questions != inputs.digest:
             raise UserError(f"data.train is not what {folder.path} was trained on. Choose another --out.")
+        checkpoints.claim()
         folder.rewind(checkpoints, self.progress.step)
         self.rewards = [row["reward"] for row in folder.read_metrics()]
         self.listeners: list[Callable[[dict[str, Any]], None]] = []
@@ -53,6 +54,11 @@ class Journal:
     @property
     def unsaved(self) -> bool:
         return self.progress.step > (self.saved[-1].step if self.saved else 0)
+
+    @property
+    def finished(self) -> bool:
+        is_exported = self.folder.model.exists() and self.folder.model_step == self.progress.step
+        return is_exported and self.progress.step >= self.settings.steps
 
     @property
     def checkpoint_due(self) -> bool:

@@ -7,6 +7,7 @@ from typing import Any
 
 from actors.engine import EngineOptions, longest_context
 from deepcontrol import machines
+from deepcontrol.cluster import HUGE_PAGES
 from deepcontrol.console import say, warn
 from deepcontrol.machines import ROLE, ROLES, Machine
 from deepcontrol_core.errors import UserError
@@ -14,7 +15,6 @@ from deepcontrol_core.settings import Settings
 
 CPU = 0.01  # for each actor: enough to keep it off a machine that offers none, such as a head
 AWAKE_SHARE = 0.3  # of a GPU, for an engine that runs while the learner on it does
-HUGE_PAGES = {"THP_MEM_ALLOC_ENABLE": "1"}  # or torch pays a page fault for every 4 kB of every large tensor
 MORE_GPUS = "Lower rollout.workers or learner.ranks, add GPUs (or max_workers), or set device=cpu."
 NO_ROLE = {ROLE: f"!in({','.join(ROLES)})"}
 

@@ -1,5 +1,6 @@
 """The machines that a job can use: those that run, and those that the autoscaler may start."""
 
+import os
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -30,6 +31,10 @@ class Machine:
 
 
 def running_machines() -> list[Machine]:
+    if cluster.is_absent():
+        import torch
+
+        return [Machine(os.cpu_count() or 1, gpus := torch.cuda.device_count(), gpus)]
     import ray
     from ray._private.state import available_resources_per_node
 

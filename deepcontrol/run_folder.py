@@ -8,11 +8,11 @@ from typing import Any
 
 from deepcontrol.checkpoints import FORMAT, Checkpoints, read_versioned
 from deepcontrol.console import say
-from deepcontrol.files import remove_folder, replace_text
+from deepcontrol.files import replace_text
 from deepcontrol.trajectories import as_row
 from deepcontrol_core.config import as_started, differences, from_yaml, to_yaml
 from deepcontrol_core.errors import UserError
-from deepcontrol_core.folders import writing_to
+from deepcontrol_core.folders import require_durable, writing_to
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings
 
@@ -21,14 +21,8 @@ MAY_CHANGE = (
     *("device", "dtype", "threads", "log."),
     *("data.train", "data.validation"),  # the training questions are compared by content instead
     *("retrieval.address", "retrieval.index"),
-    *(
-        "rollout.engine",
-        "rollout.workers",
-        "rollout.concurrency",
-        "rollout.gpu_memory",
-        "rollout.deterministic",
-    ),
-    *("rollout.colocate", "rollout.tensor_parallel", "rollout.sync"),
+    *("rollout.engine", "rollout.workers", "rollout.concurrency", "rollout.gpu_memory"),
+    *("rollout.deterministic", "rollout.colocate", "rollout.tensor_parallel", "rollout.sync"),
     *("control.replicas", "control.monitor"),
     *("learner.ranks", "learner.pack_tokens", "learner.recompute", "learner.offload"),
     *("train.steps", "train.checkpoint_every", "train.keep", "train.storage", "train.validate_every"),
@@ -59,17 +53,33 @@ class RunFolder:
     @contextmanager
     def claim(self, settings: Settings) -> Iterator[tuple[Settings, Checkpoints]]:
         """Starts or resumes a run here, as its only writer. Yields the settings to go on with."""
-        for place in (self.path, settings.train.storage):
-            require_durable(place)
+        require_durable(settings.train.storage)
         if settings.train.storage and Path(settings.train.storage).resolve() == self.path:
             raise UserError("train.storage is the run's own folder. Leave it unset.")
         with writing_to(self.path, "a run", self.marker.exists()):
             checkpoints = self.checkpoints(settings)
             settings = self._same_run(settings, checkpoints)
-            replace_text(self.marker, json.dumps({"format": FORMAT}))
-            checkpoints.claim()
-            replace_text(self.config, to_yaml(settings))
+            if not self.marker.exists():
+                self.note_model(None)
+            if not (self.has_learnt and self.config.exists()):
+                self.save(settings)
             yield settings, checkpoints
+
+    def save(self, settings: Settings) -> None:
+        """Later commands read these, so a resumed run saves them only once they have passed every check."""
+        replace_text(self.config, to_yaml(settings))
+
+    @property
+    def has_learnt(self) -> bool:
+        return self.warm_start.exists() or bool(self.read_metrics())
+
+    @property
+    def model_step(self) -> int | None:
+        """The step that `model` holds, if that is known."""
+        return read_versioned(self.marker.read_text(), self.marker).get("model_step")
+
+    def note_model(self, step: int | None) -> None:
+        replace_text(self.marker, json.dumps({"format": FORMAT, "model_step": step}))
 
     def log(self, metrics: dict[str, Any], trajectories: Sequence[Trajectory]) -> None:
         self.trajectories.mkdir(exist_ok=True)
@@ -106,24 +116,13 @@ class RunFolder:
                 raise UserError(
                     f"This run's checkpoints are in {before.address}. Copy them to train.storage."
                 )
-        has_learnt = saved or self.warm_start.exists() or self.read_metrics()
-        if earlier and has_learnt:
-            given, settings = settings, as_started(settings, earlier[0])
-            for key, (_, kept) in differences(given, settings).items():
-                say(f"This run keeps {key}={json.dumps(kept)}, which it began with.")
+        if not (earlier and (saved or self.has_learnt)):
+            return settings
+        given, settings = settings, as_started(settings, earlier[0])
+        for key, (_, kept) in differences(given, settings).items():
+            say(f"This run keeps {key}={json.dumps(kept)}, which it began with.")
         changes = (change for other in earlier for change in differences(other, settings).items())
-        changed = {key: values for key, values in changes if not key.startswith(MAY_CHANGE)}
-        if changed and has_learnt:
+        if changed := {key: values for key, values in changes if not key.startswith(MAY_CHANGE)}:
             named = "; ".join(f"{key} was {old!r}, is now {new!r}" for key, (old, new) in changed.items())
             raise UserError(f"{self.path} holds a run with other settings: {named}. Choose another --out.")
-        if changed:
-            remove_folder(self.inputs)  # the first start failed before it had learnt anything
         return settings
-
-
-def require_durable(place: Path | str | None) -> None:
-    if place and "://" not in str(place) and "working_dir_files" in Path(place).resolve().parts:
-        raise UserError(
-            f"{place} is inside the job's uploaded working directory, which Ray deletes. "
-            f"Give a lasting place, such as {Path.home() / 'runs' / Path(place).name}."
-        )

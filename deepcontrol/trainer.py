@@ -52,6 +52,7 @@ class Trainer:
 
     async def fit(self) -> None:
         """Trains from the last checkpoint, if any, to the last step, and exports the model."""
+        folder = self.journal.folder
         await self._resume()
         try:
             await self._run_steps()
@@ -61,9 +62,10 @@ class Trainer:
             await self._saving
             if self.journal.unsaved:
                 await self._checkpoint()
-        export_model(await self._weights, self.settings, self.journal.folder.model)
+        export_model(await self._weights, self.settings, folder.model)
         if self.settings.train.storage:
-            self.journal.checkpoints.upload(self.journal.folder.model)
+            self.journal.checkpoints.upload(folder.model)
+        folder.note_model(self.journal.progress.step)
 
     async def _run_steps(self) -> None:
         train, ahead = self.settings.train, None

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from deepcontrol import cluster
 from deepcontrol.console import say
-from deepcontrol.inputs import Inputs, prepare_inputs
+from deepcontrol.inputs import Inputs, forget_outdated, prepare_inputs
 from deepcontrol.journal import Journal
 from deepcontrol.run_folder import RunFolder
 from deepcontrol_core.settings import Settings
@@ -22,7 +22,8 @@ Script = Callable[["Trainer"], Awaitable[None]]
 
 
 async def warm_start_and_fit(trainer: "Trainer") -> None:
-    await trainer.warm_start()
+    if not trainer.journal.progress.step:  # a checkpoint holds all that came of it
+        await trainer.warm_start()
     await trainer.fit()
 
 
@@ -32,11 +33,16 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
     folder = RunFolder(out)
     settings = _from_anywhere(settings)
     with folder.claim(settings) as (settings, checkpoints):
+        if not folder.has_learnt:
+            forget_outdated(settings, folder.inputs)
         inputs = prepare_inputs(settings, folder.inputs)
         journal = Journal(inputs, folder, checkpoints)
+        if journal.finished and script is warm_start_and_fit and folder.settings() == settings:
+            say(f"This run has finished its {journal.progress.step} steps. Raise train.steps to go on.")
+            return folder
         with cluster.connect():
             try:
-                asyncio.run(_run(inputs, journal, script))
+                asyncio.run(_run(settings, inputs, journal, script))
             except (KeyboardInterrupt, asyncio.CancelledError):
                 step = journal.saved[-1].step if journal.saved else 0
                 say(f"Stopped. The same command resumes after step {step}.")
@@ -55,7 +61,7 @@ def _from_anywhere(settings: Settings) -> Settings:
     )
 
 
-async def _run(inputs: Inputs, journal: Journal, script: Script) -> None:
+async def _run(settings: Settings, inputs: Inputs, journal: Journal, script: Script) -> None:
     from deepcontrol.telemetry import telemetry
     from deepcontrol.trainer import start_trainer
 
@@ -64,4 +70,5 @@ async def _run(inputs: Inputs, journal: Journal, script: Script) -> None:
     with telemetry(inputs.settings, journal.folder.path, journal.progress.step + 1) as record:
         journal.listeners.append(record)
         async with start_trainer(inputs, journal) as trainer:
+            journal.folder.save(settings)
             await script(trainer)

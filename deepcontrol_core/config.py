@@ -72,10 +72,8 @@ def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[st
     for key, value in values.items():
         if key not in TYPES:
             raise UserError(f"{origins[key]}: {_unknown(key)}")
-        if isinstance(value, bool) and TYPES[key] not in (
-            bool,
-            bool | None,
-        ):  # pydantic would read `yes` as 1
+        is_switch = TYPES[key] in (bool, bool | None)
+        if isinstance(value, bool) and not is_switch:  # pydantic would read `yes` as 1
             raise UserError(f"{origins[key]}: {key} is {value}, but it is not a switch.")
         *sections, name = key.split(".")
         place = nested

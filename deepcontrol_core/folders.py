@@ -12,6 +12,7 @@ from deepcontrol_core.errors import UserError
 @contextmanager
 def writing_to(folder: Path, kind: str, is_ours: bool) -> Iterator[None]:
     """`kind` is what it is to hold, as in "an index". `is_ours` is whether it has been marked as one."""
+    require_durable(folder)
     try:
         if folder.is_file() or (not is_ours and any(folder.glob("[!.]*"))):
             raise UserError(f"{folder} holds something other than {kind}. Give --out a new or empty folder.")
@@ -25,3 +26,11 @@ def writing_to(folder: Path, kind: str, is_ours: bool) -> Iterator[None]:
         raise UserError(f"Cannot write to {folder}: {error.strerror}. Choose another --out.") from None
     with lock:
         yield
+
+
+def require_durable(place: Path | str | None) -> None:
+    if place and "://" not in str(place) and "working_dir_files" in Path(place).resolve().parts:
+        raise UserError(
+            f"{place} is inside the job's uploaded working directory, which Ray deletes. "
+            f"Give a lasting place, such as {Path.home() / 'runs' / Path(place).name}."
+        )

@@ -29,12 +29,10 @@ class LearnerRank:
     def start(self, settings: Settings, rank: int, ranks: int, meeting: tuple[str, int] | None) -> None:
         import torch
         import torch.distributed as dist
-        from transformers.utils.logging import disable_progress_bar
 
         from learner.learner import Learner
         from learner.ranks import Ranks
 
-        disable_progress_bar()
         if settings.learner.offload and settings.device == "cuda":  # the optimiser then runs on the CPU
             torch.set_num_threads(settings.threads or max(1, (os.cpu_count() or 1) // min(ranks, 8)))
         if meeting:

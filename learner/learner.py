@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 
 from deepcontrol_core.records import Trajectory, Weights
 from deepcontrol_core.settings import Settings
@@ -32,31 +31,15 @@ class Learner:
         self.ranks = ranks
         self.memory = plan_memory(settings, ranks.count, ranks.least(room_here(settings, ranks.count)))
         s, is_ppo = settings.learner, settings.learner.algorithm == "ppo"
-        self.reference = None
-        # Modules that start as copies of the base model, or of its trunk, by the prefix of its names.
-        self.copies: list[tuple[str, nn.Module]] = []
+        self.reference = None  # under LoRA, also the base that the adapters share
         if s.kl or s.lora:
-            base = load_language_model(settings.model, ranks.dtype).requires_grad_(False)
-            self.reference = ranks.place(Policy(base), s)
-            self.copies.append(("", base))
-
-        def trainable_model() -> Any:
-            model = (
-                lora.with_adapter(base, s.lora)
-                if s.lora
-                else load_language_model(settings.model, torch.float32)
-            )
-            return recomputing(model, self.memory.recomputed)
-
-        self.model = trainable_model()
+            frozen = load_language_model(settings.model, ranks.dtype).requires_grad_(False)
+            self.reference = ranks.place(Policy(frozen), s)
+        self.model = self._trainable_model()
         self.policy = Trainable(Policy(self.model, is_ppo and s.critic == "shared"), s.lr, s, ranks)
         self.trainables = {"policy": self.policy}
-        own = [("", self.model)]
         if is_ppo and s.critic == "separate":
-            critic = Critic(trainable_model())
-            self.trainables["critic"] = Trainable(critic, s.critic_lr, s, ranks)
-            own.append((f"{self.model.base_model_prefix}.", critic.trunk))
-        self.copies += [] if s.lora else own
+            self.trainables["critic"] = Trainable(Critic(self._trainable_model()), s.critic_lr, s, ranks)
 
     def step(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         """Learns from episodes whose turns have their rewards."""
@@ -88,10 +71,15 @@ class Learner:
     def adopt(self, shard: np.ndarray) -> None:
         """Takes part of a warm-started model as the start of the policy, the reference and the critic."""
         self.policy.optimiser.state.clear()
+        copies = [("", self.reference.model)] if self.reference else []  # each after its names' prefix
         if self.settings.learner.lora:
             lora.reset(self.model)
+        else:
+            copies.append(("", self.model))
+            if critic := self.trainables.get("critic"):
+                copies.append((f"{self.model.base_model_prefix}.", critic.network.trunk))
         for name, tensor in from_shard(shard).items():
-            for prefix, module in self.copies:
+            for prefix, module in copies:
                 if name.startswith(prefix):
                     assign(module.get_parameter(name.removeprefix(prefix)), tensor)
 
@@ -103,7 +91,7 @@ class Learner:
         with self.ranks.autocast():
             logprobs = self.policy.network(Pack([sample], self.ranks.device), 1.0).logprobs
         torch.cuda.empty_cache()
-        shapes = {name: tuple(p.shape) for name, p in self.copies[0][1].named_parameters()}
+        shapes = {name: tuple(p.shape) for name, p in self._plain_model.named_parameters()}
         return Weights(version, [], shapes, probe, logprobs.tolist())
 
     def weights(self, version: int, probe: list[int]) -> Weights:
@@ -137,11 +125,20 @@ class Learner:
     @torch.no_grad()
     def tensors(self) -> Tensors:
         """The policy as a plain model, in the engines' precision."""
-        is_lora = self.settings.learner.lora
-        for name, tensor in (
-            lora.merged(self.copies[0][1], self.model) if is_lora else self.model.named_parameters()
-        ):
+        for name, tensor in lora.merged(self._plain_model, self.model):
             yield name, whole(tensor.to(self.ranks.dtype))
+
+    @property
+    def _plain_model(self) -> Any:
+        """The policy's model, without any adapter."""
+        return self.reference.model if self.reference and self.settings.learner.lora else self.model
+
+    def _trainable_model(self) -> Any:
+        if self.reference and (rank := self.settings.learner.lora):
+            model = lora.with_adapter(self.reference.model, rank)
+        else:
+            model = load_language_model(self.settings.model, torch.float32)
+        return recomputing(model, self.memory.recomputed)
 
     def _recompute_for(self, batches: Sequence[MiniBatch]) -> None:
         """The plan allows for the largest pack that could come, and these may need less."""

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoModelForCausalLM
+from transformers.utils.logging import disable_progress_bar
 
 from deepcontrol_core.architectures import require_supported
 from learner.losses import logprobs_and_entropy
@@ -18,6 +19,7 @@ SOFTMAX_ROWS = 512  # float32 copies of the logits exist for only this many toke
 
 
 def load_language_model(name: str, dtype: torch.dtype) -> Any:
+    disable_progress_bar()
     model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="deepcontrol_packed")
     require_supported(model.config)
     return model

@@ -2,14 +2,14 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
-
-from transformers.utils.logging import disable_progress_bar
 
 from actors.chat import Chat, load_tokenizer
 from actors.engine import EngineOptions, Generation, start_engine
 from actors.episode import Episode, Guide, Policy
 from actors.policy import SampledPolicy
+from deepcontrol import cluster
 from deepcontrol.agent.answer import Answer
 from deepcontrol.agent.source import open_retriever
 from deepcontrol.layout import plan_layout
@@ -35,10 +35,12 @@ class _Watched:
 
 class Agent:
     def __init__(self, settings: Settings, engine: EngineOptions | None = None) -> None:
-        disable_progress_bar()
+        self._connection = ExitStack()
+        if cluster.require_for(settings.retrieval.address):
+            self._connection.enter_context(cluster.connect())
         self.retriever = open_retriever(settings.retrieval)
         self.chat = Chat(load_tokenizer(settings.model), settings.protocol)
-        self.engine = start_engine(engine or _engine_here(settings))
+        self.engine = start_engine(engine or engine_here(settings))
         self._runner = asyncio.Runner()  # vLLM stays bound to the loop of its first request
 
     def ask(self, question: str, watch: Watcher = lambda turn: None) -> Answer:
@@ -66,9 +68,10 @@ class Agent:
         self._runner.run(self.retriever.close())
         self._runner.close()
         self.engine.close()
+        self._connection.close()
 
 
-def _engine_here(settings: Settings) -> EngineOptions:
+def engine_here(settings: Settings) -> EngineOptions:
     import torch
 
     if settings.threads:

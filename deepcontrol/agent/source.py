@@ -6,8 +6,10 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
+from deepcontrol import cluster
 from deepcontrol.agent.card import PROTOCOL_FILE
 from deepcontrol.checkpoints import read_versioned
+from deepcontrol.console import warn
 from deepcontrol.inputs import FIXED_BY_INDEX, check_index
 from deepcontrol.run_folder import RunFolder
 from deepcontrol.shipped import find_config
@@ -46,6 +48,8 @@ def agent_settings(
     if not remote and (run := as_run(name)):
         if not run.model.is_dir():
             raise UserError(f"{name} has no model yet. Finish it with the same `deepcontrol train` command.")
+        if (step := run.model_step) and (trained_for := len(run.read_metrics())) > step:
+            warn(f"{name} has reached step {trained_for}, but its model is step {step}'s until it finishes.")
         trained, name = run.settings(), str(run.model)
         protocol, retrieval = asdict(trained.protocol), trained.retrieval
         if (index := run.inputs / "index").is_dir():
@@ -72,6 +76,7 @@ def agent_settings(
             "There is nothing to search. Add retrieval.index=DIR or retrieval.address=URL, "
             "or protocol.kind=direct to answer without retrieval."
         )
+    cluster.require_for(settings.retrieval.address)
     if folder := settings.retrieval.index:  # a cluster's processes have another working directory
         settings = replace(settings, retrieval=replace(settings.retrieval, index=str(Path(folder).resolve())))
         check_index(settings.retrieval, [key for key in FIXED_BY_INDEX if f"retrieval.{key}" in changed])

@@ -1,7 +1,6 @@
 """`ask` and `serve`."""
 
 import json
-import re
 from contextlib import closing
 from dataclasses import asdict
 from typing import Annotated
@@ -13,13 +12,11 @@ from deepcontrol import cluster
 from deepcontrol.commands.data import AsJson
 from deepcontrol.commands.serving import announce, check_address, stop_application
 from deepcontrol.commands.train import Overrides
-from deepcontrol.console import say
+from deepcontrol.console import printable, say
 from deepcontrol_core.errors import UserError
 
 app = typer.Typer()
 
-# A document's control characters must not reach the terminal.
-CONTROLS = re.compile(r"[\x00-\x09\x0b-\x1f\x7f-\x9f]")
 MODEL = Argument(metavar="MODEL_OR_RUN", help="A run, a model's folder, or a model on the hub.")
 Model = Annotated[str, MODEL]
 Config = Annotated[str | None, Option(help="Take the protocol and the retriever from this config.")]
@@ -36,7 +33,7 @@ def ask(
     from deepcontrol.trajectories import turn_text
 
     with closing(load_agent(model, overrides or (), config)) as agent:
-        answer = agent.ask(question, lambda turn: say(CONTROLS.sub(" ", turn_text(turn.text, turn.reply))))
+        answer = agent.ask(question, lambda turn: say(turn_text(turn.text, turn.reply)))
     if as_json:
         print(json.dumps(asdict(answer)))
         return
@@ -49,7 +46,7 @@ def ask(
             *["has the answer"] * citation.has_answer,
         ]
         lines.append(f"[{number}] {citation.title} ({', '.join(notes)})\n    {citation.text}")
-    print(CONTROLS.sub(" ", "\n".join(lines)))
+    print(printable("\n".join(lines)))
 
 
 @app.command()

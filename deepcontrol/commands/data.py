@@ -8,6 +8,7 @@ from typing import Annotated
 
 import typer
 
+from deepcontrol.console import printable
 from deepcontrol_core.errors import UserError
 
 app = typer.Typer()
@@ -27,16 +28,15 @@ def questions(
 
     found = read_questions(file)
     if as_json:
-        typer.echo(json.dumps([asdict(question) for question in found]))
+        print(json.dumps([asdict(question) for question in found]))
         return
     for question in found[:SHOWN]:
-        typer.echo(f"{question.id}: {question.question}\n    {' | '.join(question.golden_answers)}")
+        print(printable(f"{question.id}: {question.question}\n    {' | '.join(question.golden_answers)}"))
     if len(found) > SHOWN:
-        typer.echo(f"... and {len(found) - SHOWN:,} more; --json prints them all")
+        print(f"... and {len(found) - SHOWN:,} more; --json prints them all")
     sources = Counter(question.data_source for question in found)
-    typer.echo(
-        f"{len(found):,} questions ({', '.join(f'{name}: {count:,}' for name, count in sources.items())})"
-    )
+    counts = ", ".join(f"{name}: {count:,}" for name, count in sources.items())
+    print(printable(f"{len(found):,} questions ({counts})"))
 
 
 @app.command()
@@ -61,6 +61,6 @@ def score(
     if not count:
         raise UserError(f"{predictions} holds no rows. Give rows with `prediction` and `golden_answers`.")
     if as_json:
-        typer.echo(json.dumps({"em": matches / count, "f1": overlap / count, "count": count}))
+        print(json.dumps({"em": matches / count, "f1": overlap / count, "count": count}))
     else:
-        typer.echo(f"EM {matches / count:.4f}  F1 {overlap / count:.4f}  over {count:,} predictions")
+        print(f"EM {matches / count:.4f}  F1 {overlap / count:.4f}  over {count:,} predictions")

@@ -9,7 +9,7 @@ from typer import Argument, Option
 
 from deepcontrol.commands.agent import Config, Model
 from deepcontrol.commands.data import AsJson
-from deepcontrol.console import say, warn
+from deepcontrol.console import printable, say, warn
 
 app = typer.Typer()
 
@@ -46,7 +46,7 @@ def evaluate(
         print(json.dumps(results | {"folder": str(evaluation.path)}))
     else:
         shown = (tables.score_table, tables.outcome_table, tables.depth_table)
-        print("\n\n".join(tables.as_text(table(results)) for table in shown))
+        print(printable("\n\n".join(tables.as_text(table(results)) for table in shown)))
     say(f"The results and trajectories are in {evaluation.path}")
     if results["failed"]:
         raise typer.Exit(1)
@@ -64,7 +64,7 @@ def compare(runs: Runs, as_json: AsJson = False) -> None:
     say(f"Paired on {result['questions']:,} questions.")
     if result["left_out"]:
         warn(f"{result['left_out']:,} more are left out, since not every evaluation has them.")
-    print(json.dumps(result) if as_json else tables.as_text(tables.comparison_table(result)))
+    print(json.dumps(result) if as_json else printable(tables.as_text(tables.comparison_table(result))))
 
 
 @app.command()

@@ -2,7 +2,6 @@
 
 import asyncio
 import json
-import re
 from contextlib import nullcontext
 from dataclasses import asdict
 from pathlib import Path
@@ -12,14 +11,13 @@ import typer
 from typer import Argument, Option
 
 from deepcontrol import cluster
+from deepcontrol.commands.data import AsJson
 from deepcontrol.commands.serving import announce, check_address, stop_application
-from deepcontrol.console import progress, say
+from deepcontrol.console import printable, progress, say
 from deepcontrol_core.errors import UserError
 
 app = typer.Typer()
 
-CONTROLS = re.compile(r"[\x00-\x1f\x7f-\x9f]+")
-Json = Annotated[bool, Option("--json", help="Print the result as JSON.")]
 MemoryGb = Annotated[
     float | None, Option(min=0, help="The memory that the index may use. By default, the machine's.")
 ]
@@ -52,14 +50,12 @@ def index(
     distribute: Annotated[
         bool | None, Option(help="Encode on all free GPUs or cores of Ray. On if RAY_ADDRESS is set.")
     ] = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Turn files or folders into trees and an index. After an interruption, run it again."""
-    from deepcontrol.run_folder import require_durable
     from retrieval_service.build import build_index
     from retrieval_service.hardware import share_cores
 
-    require_durable(out)
     share_cores()
     if faiss_index and not encoder:
         raise UserError(
@@ -108,7 +104,7 @@ def search(
     query: str,
     k: Annotated[int, Option("-k", min=1, help="How many sources.")] = 5,
     memory_gb: MemoryGb = None,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Look something up."""
     from retrieval_service.client import connect, open_local
@@ -124,8 +120,7 @@ def search(
         for rank, hit in enumerate(hits, 1):
             best = hit.passages[0]
             lines = f"{rank}. {hit.title} ({hit.score:.3f})", f"   [{best.corpus_id}] {best.text}"
-            # A document's control characters must not reach the terminal.
-            print(*(CONTROLS.sub(" ", line) for line in lines), sep="\n")
+            print(*(printable(line).replace("\n", " ") for line in lines), sep="\n")
 
 
 @app.command("serve-retrieval")
@@ -141,7 +136,7 @@ def serve_retrieval(
     threads: Annotated[int | None, Option(min=1, help="CPU threads for each replica.")] = None,
     memory_gb: MemoryGb = None,
     stop: Annotated[bool, Option("--stop", help="Remove the service from the cluster instead.")] = False,
-    as_json: Json = False,
+    as_json: AsJson = False,
 ) -> None:
     """Deploy the retrieval service: on the cluster at RAY_ADDRESS to stay, else here until Ctrl-C."""
     from retrieval_service.calls import TOKEN_VARIABLE

@@ -54,7 +54,8 @@ def export(
     step: Annotated[int | None, typer.Option(help="By default, the best checkpoint's.")] = None,
 ) -> None:
     """Write a checkpoint's policy as a Hugging Face model."""
-    from deepcontrol.run_folder import RunFolder, require_durable
+    from deepcontrol.run_folder import RunFolder
+    from deepcontrol_core.folders import require_durable
 
     require_durable(out)
     RunFolder(run).settings()  # refused before torch's slow import

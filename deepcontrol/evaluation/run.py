@@ -20,7 +20,7 @@ from deepcontrol.evaluation.runners import Runner
 from deepcontrol.evaluation.setup import describe, digest, recipe
 from deepcontrol.inputs import indexed
 from deepcontrol.metrics import answer_metrics, usable
-from deepcontrol.run_folder import RunFolder, require_durable
+from deepcontrol.run_folder import RunFolder
 from deepcontrol.trajectories import as_row
 from deepcontrol_core import hub
 from deepcontrol_core.errors import RetrievalError, UserError
@@ -65,7 +65,6 @@ def evaluate(
     folder = f"{kind}-{digest(setup)[:8]}"
     default = run.path / IN_RUN / folder if run else Path("runs", IN_RUN, f"{name}-{folder}")
     evaluation = Evaluation(Path(out or default))
-    require_durable(evaluation.path)
 
     with evaluation.claim(setup):
         requests, failures = evaluation_requests(asked, version=0), {}
@@ -75,8 +74,8 @@ def evaluate(
                 say(f"Resuming after {len(finished):,} of {len(requests):,} questions")
             index = evaluation.path / f"index-{digest(setup['retrieval'])[:8]}"
             settings = replace(settings, retrieval=indexed(settings.retrieval, index))
-            runner = runners.at_endpoint(settings, endpoint) if endpoint else runners.on_cluster(settings)
-            with nullcontext() if endpoint else cluster.connect():
+            runner, needs_ray = runners.choose(settings, endpoint)
+            with cluster.connect() if needs_ray else nullcontext():
                 failures = asyncio.run(_run_all(runner, pending, settings.protocol, evaluation))
         labelled = labelled_datasets(read_lines(evaluation.trajectories))
         rows = enumerate(read_lines(evaluation.trajectories), 1)

@@ -1,12 +1,20 @@
-"""The two places where an evaluation's episodes run: a cluster's rollout workers, or here for an endpoint."""
+"""Where an evaluation's episodes run: on a cluster's rollout workers, or in this process."""
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import asynccontextmanager
+from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
 from dataclasses import dataclass
 from importlib.metadata import version
 
+from actors.chat import Chat, load_tokenizer
+from actors.engine import EngineOptions, start_engine
+from actors.episode import Episode, Guide, Policy, PolicyError
+from actors.policy import SampledPolicy
+from deepcontrol import cluster
+from deepcontrol.agent.local import engine_here
+from deepcontrol.agent.source import open_retriever
 from deepcontrol.console import say
+from deepcontrol.layout import cluster_layout
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.records import Request, Trajectory
 from deepcontrol_core.settings import Settings
@@ -24,22 +32,29 @@ class Runner:
     run: Callable[[Sequence[Request], Done], Awaitable[object]]
 
 
+def choose(settings: Settings, endpoint: str | None) -> tuple[AbstractAsyncContextManager[Runner], bool]:
+    """The runner to start, and whether it needs Ray. One CPU worker does not repay Ray's slow start."""
+    if endpoint:
+        return _at_endpoint(settings, endpoint), cluster.require_for(settings.retrieval.address)
+    if cluster.is_absent():
+        layout = cluster_layout(settings, training=False)
+        if (layout.workers, layout.engine.kind) == (1, "transformers"):
+            return _on_own_engine(settings), False
+    return _on_cluster(settings), True
+
+
 @asynccontextmanager
-async def on_cluster(settings: Settings) -> AsyncIterator[Runner]:
-    from deepcontrol.layout import cluster_layout
+async def _on_cluster(settings: Settings) -> AsyncIterator[Runner]:
     from deepcontrol.rollouts import Rollouts
     from deepcontrol.services import start_job
 
     layout = cluster_layout(settings, training=False)
-    options = layout.engine
-    engine = f"{options.kind} {version('transformers')}" if options.kind == "transformers" else options.kind
-    engine += f", {options.device}, {options.dtype}"
-    say(f"Starting {layout.workers} rollout worker(s): {engine}")
+    say(f"Starting {layout.workers} rollout worker(s): {_described(layout.engine)}")
     async with start_job(settings.retrieval, settings.train.deadline) as job:
         rollouts = Rollouts(job, layout)
         await asyncio.gather(job.start_retrieval(), rollouts.ready())
         yield Runner(
-            engine,
+            _described(layout.engine),
             layout.workers * settings.rollout.concurrency,
             job.retriever,
             lambda requests, done: rollouts.run(requests, lambda result: done(result.request, result)),
@@ -47,13 +62,26 @@ async def on_cluster(settings: Settings) -> AsyncIterator[Runner]:
 
 
 @asynccontextmanager
-async def at_endpoint(settings: Settings, url: str) -> AsyncIterator[Runner]:
-    from actors.chat import Chat
-    from actors.endpoint import EndpointError, EndpointPolicy, Pieces
-    from actors.episode import Episode, Guide
-    from deepcontrol.agent.source import open_retriever
+async def _on_own_engine(settings: Settings) -> AsyncIterator[Runner]:
+    options, chat = engine_here(settings), Chat(load_tokenizer(settings.model), settings.protocol)
+    say(f"Running here: {_described(options)}")
+    with closing(start_engine(options)) as engine:
+        async with _here(settings, chat, SampledPolicy(engine, 0.0), _described(options)) as runner:
+            yield runner
+
+
+@asynccontextmanager
+async def _at_endpoint(settings: Settings, url: str) -> AsyncIterator[Runner]:
+    from actors.endpoint import EndpointPolicy, Pieces
 
     chat, policy = Chat(Pieces(), settings.protocol), EndpointPolicy(url, settings.model)
+    name = "an endpoint, with estimated token counts"
+    async with policy.client, _here(settings, chat, policy, name) as runner:
+        yield runner
+
+
+@asynccontextmanager
+async def _here(settings: Settings, chat: Chat, policy: Policy, engine: str) -> AsyncIterator[Runner]:
     retriever = open_retriever(settings.retrieval)
 
     async def run(requests: Sequence[Request], done: Done) -> None:
@@ -63,8 +91,8 @@ async def at_endpoint(settings: Settings, url: str) -> AsyncIterator[Runner]:
             for request in waiting:
                 try:
                     done(request, await Episode(request, chat, retriever, policy, Guide()).run())
-                except EndpointError as error:
-                    done(request, f"The endpoint failed. {error}")
+                except PolicyError as error:
+                    done(request, str(error))
 
         async with asyncio.TaskGroup() as running:
             for _ in range(settings.rollout.concurrency):
@@ -73,7 +101,11 @@ async def at_endpoint(settings: Settings, url: str) -> AsyncIterator[Runner]:
     try:
         if settings.protocol.kind != "direct":
             await retriever.search("ready", 1)
-        yield Runner("an endpoint, with estimated token counts", settings.rollout.concurrency, retriever, run)
+        yield Runner(engine, settings.rollout.concurrency, retriever, run)
     finally:
-        await policy.client.close()
         await retriever.close()
+
+
+def _described(options: EngineOptions) -> str:
+    kind = f"{options.kind} {version('transformers')}" if options.kind == "transformers" else options.kind
+    return f"{kind}, {options.device}, {options.dtype}"

@@ -10,6 +10,7 @@ from urllib.parse import urlsplit
 
 from deepcontrol.agent.card import spelled_out
 from deepcontrol.agent.source import model_file
+from deepcontrol.inputs import INDEX_OPTIONS
 from deepcontrol.run_folder import MAY_CHANGE, RunFolder
 from deepcontrol_core.config import differences, from_yaml
 from deepcontrol_core.records import Question
@@ -34,18 +35,14 @@ def describe(settings: Settings, questions: Sequence[Question], endpoint: str | 
 
 def recipe(run: RunFolder) -> str:
     """The same for runs that differ only in their seed, or in where they ran."""
-    changed = differences(
-        from_yaml("{}"), run.settings()
-    )  # from the first release's defaults, which stay put
-    return digest(
-        {key: value for key, (_, value) in changed.items() if shapes_training(key) and key != "seed"}
-    )
+    first_defaults = from_yaml("{}")  # these stay put, so a later release gives the same digest
+    changed = differences(first_defaults, run.settings())
+    return digest({key: new for key, (_, new) in changed.items() if shapes_training(key) and key != "seed"})
 
 
 def shapes_training(key: str) -> bool:
-    return key in ("data.train", "train.steps", "retrieval.address", "retrieval.index") or not key.startswith(
-        MAY_CHANGE
-    )
+    names_the_task = key in ("data.train", "train.steps", "retrieval.address", "retrieval.index")
+    return names_the_task or not key.startswith(MAY_CHANGE)
 
 
 def digest(value: Any) -> str:
@@ -66,7 +63,7 @@ def _retrieval(settings: RetrievalSettings) -> dict[str, Any] | None:
     if settings.corpus:
         paths = [Path(name) for name in settings.corpus]
         files = (file for path in paths for file in (path, *path.rglob("*")) if file.is_file())
-        options = {name: getattr(settings, name) for name in ("retriever", "encoder", "summary_words")}
+        options = {name: getattr(settings, name) for name in INDEX_OPTIONS}
         return {"corpus_sha256": _contents(files), **options}
     return {"address": _without_secrets(settings.address)} if settings.address else None
 

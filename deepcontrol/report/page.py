@@ -18,8 +18,8 @@ from deepcontrol.evaluation.setup import shapes_training
 from deepcontrol.files import replace_text
 from deepcontrol.report import figures
 from deepcontrol.report.subjects import Run, Scored, read_subjects
-from deepcontrol.run_folder import require_durable
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.folders import require_durable
 
 HERE = Path(__file__).parent
 PLACES = ("model", "data.train", "retrieval.index", "retrieval.corpus", "retrieval.encoder")

@@ -13,7 +13,7 @@ from torch.distributed import TCPStore
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from actors.chat import Chat
-from actors.engine import EngineOptions, Sampling, start_engine
+from actors.engine import EngineDiedError, EngineOptions, Sampling, start_engine
 from actors.gold import GoldScorer
 from actors.transfer import Broadcast
 from actors.worker import RolloutWorker
@@ -179,6 +179,16 @@ def test_a_trace_is_decoded_before_the_gold_score(worker, learner, run):
     ]
     plain, traced = (run(scorer.after(CONTEXT, "Hello")) for scorer in scorers)
     assert plain < 0 and traced < 0 and plain != traced
+
+
+def test_an_engine_whose_process_is_killed_says_so(worker, run):
+    """The last test of this worker."""
+    if not hasattr(worker.engine, "llm"):
+        pytest.skip("only vLLM has a process of its own")
+    for process in worker.engine.llm.engine_core.resources.engine_manager.processes:
+        process.kill()
+    with pytest.raises(EngineDiedError):
+        run(worker.engine.generate(CONTEXT, Sampling(500)))
 
 
 @pytest.mark.parametrize(

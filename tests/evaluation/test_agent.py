@@ -1,10 +1,14 @@
 import json
+import os
 import shutil
+import subprocess
+import sys
 import urllib.request
 from dataclasses import replace
 
 import openai
 import pytest
+import ray
 import torch
 from fastapi.testclient import TestClient
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -39,6 +43,28 @@ def test_ask_shows_the_steps_and_cites_what_was_read(smoke_run, question, answer
     assert all(turn.text in result.stderr for turn in answer.turns)
     read = [item.text for turn in answer.turns for item in turn.shown if item.corpus_id]
     assert read and all(text in result.stdout for text in read)
+
+
+def test_ask_searches_a_service_on_the_cluster_by_its_name(smoke_run, question, answer):
+    from retrieval_service.app import deploy
+    from retrieval_service.serving import remove
+
+    deploy(smoke_run.inputs / "index", name="test-ask")
+    try:
+        command = [sys.executable, "-m", "deepcontrol", "ask", smoke_run.path, question, "--json"]
+        cluster = {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
+        said = subprocess.check_output([*command, "retrieval.address=test-ask"], env=os.environ | cluster)
+    finally:
+        remove("test-ask")
+    assert json.loads(said)["citations"] == [vars(citation) for citation in answer.citations] != []
+
+
+def test_a_model_that_is_behind_its_run_is_pointed_out(smoke_run, tmp_path, capsys):
+    run = shutil.copytree(smoke_run.path, tmp_path / "run")
+    with (run / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 7}\n')
+    agent_settings(str(run))
+    assert "reached step 7, but its model is step 6's" in capsys.readouterr().err
 
 
 def test_the_passage_with_the_answer_is_cited_first():

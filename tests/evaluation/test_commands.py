@@ -83,7 +83,7 @@ def test_a_setting_that_the_index_overrules_is_warned_of(index, tiny_model, ques
 @pytest.mark.parametrize(
     "command",
     [
-        "index documents --out index",
+        "index ../towns.jsonl --out index",
         "export run --out model",
         "report run",
         "evaluate model protocol.kind=direct --endpoint http://127.0.0.1:1/v1 --questions ../towns.jsonl",

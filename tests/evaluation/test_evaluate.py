@@ -39,6 +39,17 @@ def test_all_125_questions_are_scored_at_batch_256_as_validation_scores_them(smo
     assert str(smoke_run.path) not in evaluation.summary.read_text()
 
 
+def test_with_no_cluster_it_runs_here_and_scores_the_same(smoke_run, tmp_path, monkeypatch):
+    on_cluster = smoke_run.read_metrics()[-1]
+    validation = _read([str(smoke_run.inputs / "world" / "test.jsonl")], 16)
+    file = write_rows(tmp_path / "questions.jsonl", [vars(q) | {"data_source": "all"} for q in validation])
+    monkeypatch.setattr("deepcontrol.cluster.is_absent", lambda: True)
+    monkeypatch.delattr("deepcontrol.cluster.connect")
+    here = deepcontrol.evaluate(smoke_run.path, [file], ["device=cpu"], out=tmp_path / "out").results["mean"]
+    assert here["f1"]["value"] == pytest.approx(on_cluster["validation_f1"])
+    assert here["tokens"] == pytest.approx(on_cluster["validation_tokens"])
+
+
 @pytest.mark.parametrize(
     ("kind", "em", "searches", "expansions"),
     [("tree", 1, 1, 1), ("flat", 1, 1, 0), ("rag", 1, 0, 0), ("direct", 0.25, 0, 0)],

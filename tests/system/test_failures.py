@@ -9,7 +9,7 @@ from dataclasses import replace
 
 import pytest
 
-from deepcontrol import check
+from deepcontrol import check, cluster
 from deepcontrol.rollouts import Rollouts
 from deepcontrol.services import Job
 from deepcontrol_core.config import load_settings
@@ -77,12 +77,19 @@ def test_check_reports_recall_overlap_and_memory(ray_cluster, own_data):
         (["protocol.episode_tokens=32"], "prompt alone takes"),
         (["protocol.kind=flat", "protocol.templates.prompt=<expand> {question}"], "offers <expand>"),
         (["device=cuda", "rollout.workers=99"], "GPU"),
-        (["retrieval.index=null", "retrieval.address=wiki"], "needs a running cluster"),
     ],
 )
 def test_check_names_the_mistake(ray_cluster, own_data, overrides, message):
     with pytest.raises(UserError, match=message):
         check.check(load_settings(None, [*own_data, *overrides]))
+
+
+def test_without_a_cluster_check_starts_none(own_data, monkeypatch):
+    monkeypatch.setattr(cluster, "is_absent", lambda: True)
+    monkeypatch.delattr(cluster, "connect")
+    assert "1 rollout worker(s) on transformers" in check.check(load_settings(None, own_data))[0]
+    with pytest.raises(UserError, match="needs a running cluster"):
+        check.check(load_settings(None, [*own_data, "retrieval.index=null", "retrieval.address=wiki"]))
 
 
 def test_check_finds_a_retriever_that_does_not_answer(ray_cluster, own_data, monkeypatch):
@@ -94,16 +101,7 @@ def test_check_finds_a_retriever_that_does_not_answer(ray_cluster, own_data, mon
 
 
 def test_a_misspelt_setting_exits_2_without_a_traceback_or_a_folder(tmp_path):
-    command = [
-        sys.executable,
-        "-m",
-        "deepcontrol",
-        "train",
-        "smoke",
-        "train.step=1",
-        "--out",
-        tmp_path / "run",
-    ]
+    command = [sys.executable, "-m", "deepcontrol", "train", "smoke", "train.step=1", "--out", tmp_path / "a"]
     result = subprocess.run(command, capture_output=True, text=True)
     assert (result.returncode, result.stdout, list(tmp_path.iterdir())) == (2, "", [])
     assert (

@@ -11,7 +11,7 @@ import pytest
 from controller.schedule import Schedule
 from deepcontrol.batches import step_requests
 from deepcontrol.checkpoints import Checkpoints, Progress
-from deepcontrol.inputs import Inputs
+from deepcontrol.inputs import Inputs, forget_outdated, indexed
 from deepcontrol.journal import Journal, has_collapsed
 from deepcontrol.run_folder import RunFolder
 from deepcontrol.world import write_world
@@ -19,6 +19,7 @@ from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.questions import read_questions
 from deepcontrol_core.records import Question
+from retrieval_service.client import open_local
 from tests.support import QUESTION
 
 
@@ -105,6 +106,34 @@ def test_what_would_make_a_resume_wrong_is_refused_and_nothing_is_lost(tmp_path)
     with pytest.raises(UserError, match="seed was 0"):
         run_steps(RunFolder(tmp_path / "new"), [], "seed=1", f"train.storage={folder.path / 'checkpoints'}")
     assert run_steps(folder, []).progress.step == 1
+
+
+def test_a_refused_resume_keeps_the_saved_settings_and_the_other_jobs_hold_on_the_store(tmp_path):
+    folder, storage = RunFolder(tmp_path / "run"), f"train.storage={tmp_path / 'store'}"
+    running = run_steps(folder, [1], "train.checkpoint_every=1", storage)
+    before = folder.settings()
+    for out in folder, RunFolder(tmp_path / "elsewhere"):
+        with pytest.raises(UserError, match=r"data\.train is not what"):
+            run_steps(out, [], storage, "data.train=other.csv", questions=[Question("0", "Other?", ("a",))])
+    assert folder.settings() == before
+    save(running.checkpoints, 2)
+
+
+def test_an_index_outlives_a_failed_start_unless_its_corpus_changes(tmp_path):
+    corpus, inputs = tmp_path / "corpus.txt", tmp_path / "inputs"
+
+    def start(*overrides):
+        settings = load_settings(None, [f"retrieval.corpus={corpus}", "retrieval.encoder=words", *overrides])
+        forget_outdated(settings, inputs)
+        indexed(settings.retrieval, inputs / "index")
+        return list(inputs.glob("index/data-*"))
+
+    corpus.write_text("The wrong text.")
+    assert start() == start("learner.lr=0.1")
+    corpus.write_text("Ada was born in Tolvik.")
+    start()
+    assert asyncio.run(open_local(inputs / "index").search("Tolvik", 1))
+    assert not start("retrieval.corpus=[]", "retrieval.address=http://127.0.0.1:1")
 
 
 def test_unsuitable_folders_are_refused(tmp_path):

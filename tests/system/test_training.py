@@ -22,7 +22,7 @@ from deepcontrol.run_folder import RunFolder
 from deepcontrol.shipped import find_config
 from deepcontrol.training import train
 from deepcontrol_core.config import load_settings
-from deepcontrol_core.errors import TrainingError
+from deepcontrol_core.errors import TrainingError, UserError
 
 # A short warm start leaves the format half learnt, so that RL has something within reach.
 LEARNING = [
@@ -74,6 +74,34 @@ def test_the_smoke_run_leaves_metrics_checkpoints_and_a_model(smoke_run, tmp_pat
     assert not torch.equal(model.model.norm.weight, weights(smoke_run.warm_start)["model.norm.weight"])
     assert export_checkpoint(smoke_run.path, tmp_path / "best") == 6
     torch.testing.assert_close(weights(tmp_path / "best"), weights(smoke_run.model), atol=0, rtol=0)
+
+
+def test_a_finished_run_is_left_as_it_is_without_a_cluster(smoke_run, tmp_path, monkeypatch, capsys):
+    run = RunFolder(shutil.copytree(smoke_run.path, tmp_path / "run"))
+    monkeypatch.delattr("deepcontrol.cluster.connect")
+    train(smoke(), run.path)
+    assert "has finished its 6 steps" in capsys.readouterr().err
+    with pytest.raises(UserError, match="not a finished index"):
+        train(smoke("retrieval.index=typo"), run.path)
+    assert run.settings() == smoke() and run.read_metrics() == smoke_run.read_metrics()
+
+
+def test_infinite_gradients_end_the_job_and_reach_no_checkpoint(smoke_run, tmp_path):
+    def poison(_):
+        from learner import losses
+
+        losses.kl_divergence = losses.value_loss = lambda new, *_: new * torch.inf
+
+    async def script(trainer):
+        await trainer.learner.actors[0].__ray_call__.remote(poison)
+        await trainer.fit()
+
+    run = RunFolder(shutil.copytree(smoke_run.path, tmp_path / "run"))
+    with pytest.raises(TrainingError, match="3 steps in a row"):
+        train(smoke("train.steps=99", "train.keep=9"), run.path, script)
+    assert [row["skipped_updates"] > 0 for row in run.read_metrics()[5:]] == [False, True, True]
+    export_checkpoint(run.path, tmp_path / "last", step=8)
+    torch.testing.assert_close(weights(tmp_path / "last"), weights(smoke_run.model), atol=0, rtol=0)
 
 
 @pytest.fixture(scope="module")
