@@ -3,6 +3,7 @@
 import io
 import json
 import re
+from codecs import BOM_UTF8
 from collections.abc import Collection, Iterator
 from itertools import chain
 from pathlib import Path
@@ -25,16 +26,18 @@ _NOT_SPACE = re.compile(r"\S")
 def read_rows(path: Path, columns: Collection[str]) -> Rows:
     """Yields each row with its place for messages. `columns` are the names that mark a CSV's header."""
     with unpacked(path) as stream:
-        start = stream.read(4)
+        start = stream.read(1024)
         stream.seek(0)
-        if start == b"PAR1":
+        if start.startswith(b"PAR1"):
             yield from _parquet_rows(path, stream)
             return
-        if start in (b"PK\x03\x04", b"\xd0\xcf\x11\xe0"):
+        if start.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
             raise UserError(
                 f"{path} is an Office file or a zip archive. "
                 "Save it as CSV UTF-8 (a document: as HTML or PDF), or unzip it."
             )
+        if start.removeprefix(BOM_UTF8).lstrip().startswith(b"["):  # a list, which may be one endless line
+            _check_json_size(path, path.stat().st_size)
         # The wrapper is kept until the archive has been checked, as dropping it closes the stream.
         text = io.TextIOWrapper(stream, encoding="utf-8-sig")
         number, first = next(((n, line) for n, line in enumerate(text, 1) if line.strip()), (0, ""))
@@ -66,10 +69,14 @@ def _json_lines(name: str, lines: Iterator[tuple[int, str]]) -> Rows:
         yield place, _row(place, value)
 
 
+def _check_json_size(path: Path, size: int) -> None:
+    if size > MAX_JSON_CHARACTERS:
+        raise UserError(f"{path} is over 2 GB of JSON. Convert it to JSONL or Parquet, which are streamed.")
+
+
 def _json_rows(path: Path, text: str) -> Rows:
     """A list of objects, or indented objects one after another, as jq writes them."""
-    if len(text) > MAX_JSON_CHARACTERS:
-        raise UserError(f"{path} is over 2 GB of JSON. Convert it to JSONL or Parquet, which are streamed.")
+    _check_json_size(path, len(text))
     end = number = 0
     while start := _NOT_SPACE.search(text, end):
         try:

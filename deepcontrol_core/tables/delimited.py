@@ -27,7 +27,7 @@ def delimited_rows(path: Path, lines: Iterator[str], first: int, columns: Collec
     if not known:
         raise MissingColumnError(
             f"{path}, line {first}: {head[0].strip()[:60]!r} is not a header that names a known column. "
-            f"Add one, with names from: {', '.join(columns)}."
+            f"Put one in the first {HEADER_WITHIN} lines, with names from: {', '.join(columns)}."
         )
     if twice := next((name for name in known if known.count(name) > 1), None):
         raise UserError(f"{path}, line {first + at}: two columns are named {twice!r}. Rename one.")

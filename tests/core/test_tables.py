@@ -62,6 +62,7 @@ SAME = {
     "plain.tsv.gz": gzip.compress(as_csv(ROWS, delimiter="\t").encode()),
     "excel.csv": "\ufeffsep=;\r\n" + as_csv(ROWS, delimiter=";") + ";\r\n;\r\n",
     "titled.csv": "Text\nExported today, by me\n\n" + as_csv(ROWS).replace("id,text", "ID ,Text"),
+    "notes.csv": "note\n" * 19 + as_csv(ROWS),
     "joined.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
 }
 
@@ -86,6 +87,7 @@ BAD = {
     "book.xlsx": (b"PK\x03\x04\xff", "Save it as CSV"),
     "lfs.parquet": ("version https://git-lfs.github.com/spec/v1\n", "git lfs pull"),
     "headless.csv": ("1,a\n2,b\n", "line 1.*not a header"),
+    "late.csv": ("note\n" * 20 + "id,text\n1,a\n", "first 20 lines"),
     "twice.csv": ("text,Text\na,b\n", "two columns"),
     "wide.csv": ('id,text\n1,"a\nb"\n2,Paris, France\n', "line 4: 3 cells"),
     "quote.csv": ('id,text\n1,"open\n2,b\n', "line 2: a quoted cell"),
@@ -108,7 +110,15 @@ def test_a_missing_file_is_named(tmp_path):
 def test_json_too_large_to_parse_whole_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr(tables, "MAX_JSON_CHARACTERS", 20)
     with pytest.raises(UserError, match="Convert it to JSONL"):
-        read(tmp_path, "big.json", json.dumps(ROWS, indent=1))
+        read(tmp_path, "big.json", SAME["jq.json"])
+
+
+def test_a_json_list_over_2_gb_is_refused_unread(tmp_path):
+    with (tmp_path / "big.json").open("wb") as file:
+        file.write(b"[\xff")  # reading would stop here, with another message
+        file.truncate(tables.MAX_JSON_CHARACTERS + 1)  # sparse
+    with pytest.raises(UserError, match="Convert it to JSONL"):
+        next(tables.read_rows(tmp_path / "big.json", []))
 
 
 def test_an_unquoted_tsv_keeps_its_quotations(tmp_path):
