@@ -1,11 +1,18 @@
 """Extractive summaries."""
 
-import re
 from collections.abc import Iterable
 
+import regex
+
 # A full stop after an initial, a title or another short abbreviation does not end a sentence.
-SENTENCE_END = re.compile(
-    r"""(?<!\b[A-Z])(?<!\b[A-Z][a-z])(?<!\bMrs)(?<!\.[a-z])\.["”')]*(?= [^a-z])|[!?]["”')]*(?= )|[。！？।]"""
+SENTENCE_END = regex.compile(
+    r"""
+      \n
+    | [。！？।؟។။]+ [\p{Pe}\p{Pf}]*
+    | (?: [!?]+ | \. (?<! (?<![\w'’]) (?: \p{L} | \p{Lu}\p{Ll} | Mrs | Prof | Fig | vs | ca | al ) \. ) )
+      ["'\p{Pe}\p{Pf}]* (?= \s++ \P{Ll} )
+    """,
+    regex.VERBOSE,
 )
 
 

@@ -6,21 +6,13 @@ from collections.abc import Iterator
 import regex
 
 from deepcontrol_core.scores import UNSPACED
+from retrieval_service.summary import SENTENCE_END
 from retrieval_service.tree import Paragraph, Section
 
 MAX_WORDS = 300
 PIECE_WORDS = 150
 
 _WORD = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]{{1,50}}")
-_SENTENCE_END = regex.compile(
-    r"""
-      \n
-    | [。！？।؟។။]+ [\p{Pe}\p{Pf}]*
-    | (?<! \b (?: \p{L} | Mr | Mrs | Ms | Dr | Prof | St | Mt | No | Fig | Jr | Sr | vs | ca | al ) )
-      [.!?]+ ["'\p{Pe}\p{Pf}]* (?= \s++ \P{Ll} )
-    """,
-    regex.VERBOSE,
-)
 
 
 def split_paragraphs(section: Section) -> Section:
@@ -50,7 +42,7 @@ def _pieces(text: str) -> Iterator[str]:
         yield text
         return
     # Each sentence end, as the number of words before it.
-    ends = {bisect_left(starts, match.end()): match.end() for match in _SENTENCE_END.finditer(text)}
+    ends = {bisect_left(starts, match.end()): match.end() for match in SENTENCE_END.finditer(text)}
     counts = [count for count in ends if count < total]
     done = offset = 0
     while (pieces := round((total - done) / PIECE_WORDS)) > 1:

@@ -172,6 +172,11 @@ def test_random_rows_keep_their_order_their_ids_and_every_word(tmp_path):
     assert list(joined.items()) == [(row["id"], "".join(row["text"].split())) for row in rows]
 
 
+def test_a_paragraph_is_cut_from_301_words_on(tmp_path):
+    path = write(tmp_path / "c.jsonl", [{"text": "Tea. " * words} for words in (MAX_WORDS, MAX_WORDS + 1)])
+    assert [len(piece.text.split()) for piece in leaves(read(path))] == [300, 150, 151]
+
+
 @pytest.mark.parametrize(
     "sentence",
     [

@@ -14,7 +14,7 @@ import pytest
 
 from deepcontrol_core.errors import UserError
 from retrieval_service import bm25, store
-from retrieval_service.calls import MAX_HIT_PASSAGES, Search
+from retrieval_service.calls import MAX_DEPTH, MAX_HIT_PASSAGES, QUERY_CHARACTERS, Search
 from retrieval_service.client import open_local
 from retrieval_service.encoders import background_distance
 from retrieval_service.ranking import fuse
@@ -114,6 +114,14 @@ def test_odd_queries_get_ordinary_answers(open_trees, retriever):
     assert run(index.search("pike \ud800 \0 " + "x" * 10**6, 1))[0].title == "Lake"
 
 
+def test_a_query_and_a_ranking_end_at_their_limits(open_trees):
+    index = open_trees([LAKE, *(Section("Owl", [leaf(str(n), "owl")]) for n in range(MAX_DEPTH + 1))])
+    assert len(run(index.search("owl", MAX_DEPTH + 1))) == MAX_DEPTH
+    assert len(run(index.call("retrieve", [Search("owl", MAX_DEPTH + 1)]))[0]) == MAX_DEPTH
+    longest = "x" * (QUERY_CHARACTERS - 5) + " pike"
+    assert [len(run(index.search(query, 1))) for query in (longest, f"x{longest}")] == [1, 0]
+
+
 def test_bm25_returns_nothing_that_does_not_match(open_trees):
     index = open_trees([LAKE, TOWN])
     assert [hit.title for hit in run(index.search("pike", 5))] == ["Lake"]
@@ -160,6 +168,7 @@ def test_summaries():
     assert summarize([text], 10, 220) == "Dr. J. Smith lived in the U.S. Army camp. He left."
     assert summarize([text], 10, 21) == "Dr. J. Smith lived…"
     assert summarize(["One.", "Two\nwords.", "More."], 3, 220) == "One. Two words."
+    assert summarize(["Al (d. 1093) was Bo's. He left."], 1, 220) == "Al (d. 1093) was Bo's."
     assert summarize(["北京" * 200], 20, 21) == "北京" * 10 + "…"
 
 
