@@ -126,6 +126,8 @@ def create_api(retriever: BatchedRetriever, probe: BatchedRetriever, token_diges
 
     @api.exception_handler(RequestValidationError)
     async def invalid(request: Request, error: RequestValidationError) -> Response:
+        if isinstance(error.body, bytes):  # as `curl -d` sends it
+            return _refuse(422, "Send JSON, with the header `Content-Type: application/json`.")
         # FastAPI's own answer would repeat the whole input.
         return _refuse(422, "; ".join(f"{list(each['loc'])}: {each['msg']}" for each in error.errors()[:5]))
 

@@ -90,7 +90,7 @@ class ServeRetriever(RemoteRetriever):
 
 
 class HttpRetriever(RemoteRetriever):
-    def __init__(self, address: str, token: str | None, deadline: float, retries: int) -> None:
+    def __init__(self, address: str, token: str, deadline: float, retries: int) -> None:
         super().__init__(address, deadline, retries)
         self.headers = {"Authorization": f"Bearer {token}"} if token else {}
 

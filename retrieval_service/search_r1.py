@@ -53,7 +53,7 @@ class _Embedder:
 class SearchR1Retriever(HttpRetriever):
     slots = 2  # their server works on one request at a time
 
-    def __init__(self, address: str, token: str | None, deadline: float, retries: int, encoder: str) -> None:
+    def __init__(self, address: str, token: str, deadline: float, retries: int, encoder: str) -> None:
         super().__init__(address, token, deadline, retries)
         self.options = IndexOptions(encoder=encoder)
         self.embed = _Embedder(self.options)

@@ -74,6 +74,15 @@ def test_one_worker_expands_and_embeds_what_another_found(ids):
     asyncio.run(main())
 
 
+def test_their_server_is_never_asked_for_more_than_512_passages():
+    async def main():
+        async with their_server() as (url, seen):
+            assert len(await connect(url).search("owl", 129)) == 3
+        assert [body["topk"] for body in seen] == [512]
+
+    asyncio.run(main())
+
+
 def test_concurrent_calls_share_a_request_and_outlast_faults():
     async def main():
         async with their_server([502, "hang"]) as (url, seen):

@@ -15,7 +15,7 @@ from fastapi.testclient import TestClient
 
 from deepcontrol_core.errors import UserError
 from retrieval_service.app import deploy
-from retrieval_service.calls import MAX_BODY_BYTES, MAX_ITEMS, TOKEN_VARIABLE
+from retrieval_service.calls import MAX_BODY_BYTES, MAX_ITEMS, MAX_RESULTS, TOKEN_VARIABLE
 from retrieval_service.client import connect, open_local
 from retrieval_service.http_api import create_api
 from retrieval_service.serving import remove
@@ -124,14 +124,31 @@ def test_the_token_is_demanded(index, url, monkeypatch):
         deploy(index, name="open", host="0.0.0.0", port=0)
 
 
-def test_limits_and_docs(index, ray_cluster):
+def test_a_request_just_past_a_limit_is_told_the_limit(url):
+    most = [{"query": "", "k": MAX_RESULTS // MAX_ITEMS}] * MAX_ITEMS
+    assert post(f"{url}/search", most).json() == [[]] * MAX_ITEMS
+    for path, body, status, limit in [
+        ("search", [*most, {"query": "", "k": 0}], 422, "4096"),
+        ("expand", [{"node": "s0"}] * (MAX_ITEMS + 1), 422, "4096"),
+        ("vectors", ["p0"] * (MAX_ITEMS + 1), 422, "4096"),
+        ("retrieve", {"queries": [""] * (MAX_ITEMS + 1)}, 422, "4096"),
+        ("search", [*most[1:], {"query": "", "k": 17}], 422, "65,536"),
+        ("retrieve", {"queries": [""] * MAX_ITEMS, "topk": 17}, 422, "65,536"),
+        ("vectors", ["p" * (MAX_BODY_BYTES - 3)], 413, "16,777,216"),
+    ]:
+        answer = post(f"{url}/{path}", body)
+        assert (answer.status_code, limit in answer.text) == (status, True)
+
+
+def test_bad_requests_and_docs(index, ray_cluster):
     api = create_api(open_local(index), connect("not-deployed", retries=0), None)
     with TestClient(api, base_url="http://127.0.0.1") as client:
         assert client.post("/search", json=[{"query": "key1"}]).json()[0][0]["title"] == "Article0"
         assert client.post("/search", json=[], headers={"Host": "elsewhere.invalid"}).status_code == 403
-        assert client.post("/search", content=b" " * (MAX_BODY_BYTES + 1)).status_code == 413
-        for body in ([{"query": "a"}] * (MAX_ITEMS + 1), [{"query": "a", "k": 999}] * 99, [{"k": -1}], {}):
+        for body in ([{"k": -1}], {}):
             assert client.post("/search", json=body).status_code == 422
+        as_form = client.post("/search", data={"query": "a"})  # as `curl -d` sends
+        assert (as_form.status_code, "Content-Type" in as_form.text) == (422, True)
         assert (client.get("/health").status_code, client.get("/ready").status_code) == (200, 503)
         assert {"/retrieve", "/search", "/expand"} <= set(client.get("/openapi.json").json()["paths"])
 
