@@ -26,8 +26,10 @@ from retrieval_service.manifest import (
     Manifest,
     Progress,
     explain,
+    read_manifest,
 )
 from retrieval_service.readers import read_corpus
+from retrieval_service.readers.folders import corpus_digest
 from retrieval_service.store import Store, write_store
 
 LOCK, STAGING = ".deepcontrol-index", "building"
@@ -56,30 +58,33 @@ def build_index(
         options = IndexOptions.model_validate({"retriever": retriever, "encoder": encoder, **settings})
     except ValidationError as error:
         raise UserError(f"Bad index option. {explain(error)}.") from error
-    _check(options, faiss_index, lucene_index)
-    prebuilt = bool(faiss_index or lucene_index)
-    out = out.resolve()
+    out, prebuilt = out.resolve(), bool(faiss_index or lucene_index)
+    _check(corpus, out, options, faiss_index, lucene_index)
+    digest = corpus_digest(corpus)
+    # Now, or a mistyped name would fail after the corpus is read, or when a run first asks for vectors.
+    if options.dense or options.encoder != DEFAULT_ENCODER:
+        model = load_encoder(options, None if options.dense and not distribute else "cpu")
 
+    parts = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in faiss_index]
     # The other options may change between two tries, since no finished step depends on them.
     plan = options.model_dump(include={"retriever", *ENCODING})
-    with _staging(corpus, out, [plan, prebuilt, _describe([*corpus, *faiss_index])]) as folder:
+    with _staging(out, [plan, prebuilt, digest, parts]) as folder:
         if not (folder / "read").exists():
             with progress("Reading passages", None) as advance:
                 write_store(read_corpus(corpus, split_long=not prebuilt), folder, advance)
             (folder / "read").touch()
         store = Store(folder)
-        if not store.passages:
-            raise UserError(f"There is no text in {', '.join(map(str, corpus))}. Name files that hold some.")
         manifest = Manifest(
             data=f"data-{secrets.token_hex(4)}",
             options=options,
             documents=store.count_documents(),
             passages=store.passages,
+            corpus_digest=digest,
         )
         if options.dense:
             from retrieval_service.build_dense import build_dense
 
-            build_dense(store, folder, manifest, faiss_index, distribute, progress)
+            build_dense(store, folder, manifest, model, faiss_index, distribute, progress)
         if lucene_index:
             manifest.lucene = lucene_index.resolve()
             lucene.adopt_lucene(manifest.lucene, store, folder, options)
@@ -91,8 +96,23 @@ def build_index(
     return manifest
 
 
-def _check(options: IndexOptions, faiss_index: Sequence[Path], lucene_index: Path | None) -> None:
+def corpus_changed(corpus: Sequence[Path], index: Path) -> bool:
+    """Whether the index was built from other files than these are now. False if it does not say."""
+    built_from = read_manifest(index).corpus_digest
+    return built_from is not None and built_from != corpus_digest(corpus)
+
+
+def _check(
+    corpus: Sequence[Path],
+    out: Path,
+    options: IndexOptions,
+    faiss_index: Sequence[Path],
+    lucene_index: Path | None,
+) -> None:
     """Whatever can be refused before hours of work."""
+    for path in corpus:
+        if out.is_relative_to(path.resolve()):
+            raise UserError(f"{out} lies in the corpus {path}, and would be indexed too. Put it elsewhere.")
     Analyzer(options.language)
     if not options.dense and (faiss_index or options.vector_index != "flat"):
         raise UserError(f"{options.retriever} searches no vectors. Add `--retriever dense` or `hybrid`.")
@@ -106,23 +126,11 @@ def _check(options: IndexOptions, faiss_index: Sequence[Path], lucene_index: Pat
     if lucene_index or options.retriever == "pyserini":
         lucene.language_code(options)
         lucene.java()
-    if not options.dense and options.encoder != DEFAULT_ENCODER:
-        load_encoder(options)  # or a mistyped name would fail only when a run first asks for vectors
-
-
-def _describe(paths: Sequence[Path]) -> list[tuple[str, int, int]]:
-    """Enough to tell that an input changed between an interruption and the next try."""
-    files = (file for path in paths for file in (sorted(path.rglob("*")) if path.is_dir() else [path]))
-    stats = ((file.resolve(), file.stat()) for file in files if file.is_file())
-    return [(str(file), stat.st_size, stat.st_mtime_ns) for file, stat in stats]
 
 
 @contextmanager
-def _staging(corpus: Sequence[Path], out: Path, inputs: object) -> Iterator[Path]:
+def _staging(out: Path, inputs: object) -> Iterator[Path]:
     """A locked folder to build in, which still holds an earlier try's work if its inputs were the same."""
-    for path in corpus:
-        if out.is_relative_to(path.resolve()):
-            raise UserError(f"{out} lies in the corpus {path}, and would be indexed too. Put it elsewhere.")
     ours = (out / LOCK).exists() or ((out / MANIFEST).exists() and any(out.glob("data-*/passages.arrow")))
     folder, plan = out / STAGING, json.dumps([FORMAT, inputs])
     try:

@@ -11,8 +11,9 @@ import numpy as np
 
 from retrieval_service import nearest
 from retrieval_service.calls import DEPTHS
+from retrieval_service.dense import PROBE, PROBE_TEXT
 from retrieval_service.encode import VECTORS, encode_corpus
-from retrieval_service.encoders import Encoder, background_distance, load_encoder, sample_rows
+from retrieval_service.encoders import Encoder, background_distance, sample_rows
 from retrieval_service.hardware import Hardware, check_memory
 from retrieval_service.manifest import Manifest, Progress
 from retrieval_service.prebuilt import THEIRS, import_vectors
@@ -23,13 +24,12 @@ def build_dense(
     store: Store,
     folder: Path,
     manifest: Manifest,
+    encoder: Encoder,
     parts: Sequence[Path],
     distribute: bool,
     progress: Progress,
 ) -> None:
     """Also fills in what `manifest` says about the vectors."""
-    # The GPUs of a cluster are Ray's to hand out.
-    encoder = load_encoder(manifest.options, "cpu" if distribute else None)
     options = manifest.options = manifest.options.model_copy(update=encoder.settings)
     manifest.dimensions = encoder.dimensions
     if options.vector_index != "flat":
@@ -42,6 +42,7 @@ def build_dense(
             with progress("Encoding passages", store.passages) as advance:
                 encode_corpus(store, folder, options, None if distribute else encoder, advance)
         (folder / "vectors-done").touch()
+    np.save(folder / PROBE, encoder.encode([PROBE_TEXT])[0])
     vectors = np.load(folder / VECTORS, mmap_mode="r")
     manifest.background_distance = background_distance(vectors[sample_rows(len(vectors), 4096)])
 

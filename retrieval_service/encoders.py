@@ -1,10 +1,12 @@
 """Text to unit vectors."""
 
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Protocol
 
 import numpy as np
 
+from deepcontrol_core.errors import UserError
 from retrieval_service.analyzer import Analyzer
 from retrieval_service.manifest import IndexOptions
 
@@ -42,9 +44,22 @@ def load_encoder(options: IndexOptions, device: str | None = "cpu") -> Encoder:
     """With no device, a GPU if there is one."""
     if options.encoder == WORDS:
         return HashedWords(options.language)
+    if options.encoder.startswith((".", "/", "~")) and not Path(options.encoder).is_dir():
+        raise UserError(
+            f"The encoder's folder {options.encoder} is missing. Check the path, or copy it there."
+        )
     from retrieval_service.sentence_encoder import SentenceEncoder
 
-    return SentenceEncoder(options, device)
+    try:
+        encoder = SentenceEncoder(options, device)
+        encoder.encode(["A model of another kind loads, and fails here."])
+    except Exception as error:  # each of a model's files has its own library, with its own errors
+        cause = str(error).strip().partition("\n")[0].removesuffix(".")
+        raise UserError(
+            f"Cannot load the encoder {options.encoder!r}. {cause}. "
+            "Name a sentence encoder on the Hugging Face Hub, or its whole folder, with safetensors weights."
+        ) from error
+    return encoder
 
 
 def sample_rows(rows: int, size: int) -> np.ndarray:

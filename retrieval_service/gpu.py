@@ -15,6 +15,7 @@ WORKSPACE = 2 * GB  # on each GPU, beside its vectors
 GROUP = 128
 BLOCK = 4096 * GROUP  # vectors scored at once: 0.5 GB of scores for 512 queries
 RESCORED = 2**17  # vectors gathered at once
+MAX_SELECTED = 2048  # FAISS's limit on a GPU, for results and for probed lists
 
 
 def has_faiss_gpu() -> bool:
@@ -24,7 +25,14 @@ def has_faiss_gpu() -> bool:
 def shard(index: faiss.Index, gpus: int) -> faiss.Index:
     options = faiss.GpuMultipleClonerOptions()  # type: ignore[attr-defined]
     options.shard = options.useFloat16 = True
-    return faiss.index_cpu_to_gpus_list(index, co=options, gpus=list(range(gpus)))
+    options.use_cuvs = False  # the default of builds that have it, whose cloner may refuse our kinds
+    try:
+        return faiss.index_cpu_to_gpus_list(index, co=options, gpus=list(range(gpus)))
+    except RuntimeError as error:
+        raise UserError(
+            f"FAISS cannot put the index on {gpus} GPUs ({str(error)[-200:].strip()}). "
+            "Give more `--gpus`, or none."
+        ) from error
 
 
 def exact(vectors: np.ndarray, hardware: Hardware) -> Nearest:

@@ -20,7 +20,7 @@ Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], No
 
 
 class IndexOptions(BaseModel):
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
 
     retriever: Literal["bm25", "dense", "hybrid", "pyserini"] = "bm25"
     language: str = "english"
@@ -52,6 +52,7 @@ class Manifest(BaseModel):
     recall: float | None = None  # of an approximate index, against exact search
     approximate_bytes: int | None = None
     lucene: Path | None = None  # a prebuilt index, used where it lies
+    corpus_digest: str | None = None
 
 
 def read_manifest(index: Path) -> Manifest:

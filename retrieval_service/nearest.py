@@ -16,6 +16,10 @@ CHUNK = 16_384
 OVERFETCH = 3  # candidates for each result; rescoring them undoes most of what compression loses
 RECALL_DEPTH = 10
 
+# Queries times dimensions from which FAISS multiplies matrices. Its default, 128,000, is more than a batch
+# holds, so each query would read all vectors for itself: ten times slower on one thread.
+faiss.cvar.distance_compute_blas_threshold = 1536
+
 # Queries [n, dimensions] and a depth, to scores and rows [n, at least depth], in any order. Row -1 is none.
 Nearest = Callable[[np.ndarray, int], tuple[np.ndarray, np.ndarray]]
 
@@ -37,12 +41,13 @@ def open_nearest(folder: Path, vectors: np.ndarray, options: IndexOptions, hardw
 
     if options.vector_index == "flat":
         return gpu.exact(vectors, hardware) if hardware.gpus else exact(vectors)
-    index = read_faiss(folder / APPROXIMATE)
+    index, effort = read_faiss(folder / APPROXIMATE), min(options.effort, len(vectors))
     if isinstance(index, faiss.IndexHNSW):  # has no GPU form; a GPU then only encodes
-        index.hnsw.efSearch = options.effort
+        index.hnsw.efSearch = effort
     elif lists := faiss.try_extract_index_ivf(index):
-        lists.nprobe = options.effort
+        lists.nprobe = effort
         if hardware.gpus and gpu.has_faiss_gpu():
+            lists.nprobe = min(effort, gpu.MAX_SELECTED)
             index = gpu.shard(index, hardware.gpus)
 
     def search(queries: np.ndarray, depth: int) -> tuple[np.ndarray, np.ndarray]:
@@ -57,6 +62,8 @@ def build_approximate(vectors: np.ndarray, folder: Path, kind: str, advance: Cal
     lists = max(min(int(rows**0.5), rows // 40), 1)
     layout = f"HNSW{HNSW_LINKS},SQ8" if kind == "hnsw" else f"IVF{lists},SQ4"
     index = faiss.index_factory(dimensions, layout, faiss.METRIC_INNER_PRODUCT)
+    if isinstance(index, faiss.IndexIVF):
+        index.cp.min_points_per_centroid = 1  # or FAISS prints a warning for a tiny corpus
     index.train(vectors[sample_rows(rows, max(64 * lists, CHUNK))])
     for start in range(0, rows, CHUNK):
         index.add(chunk := vectors[start : start + CHUNK])

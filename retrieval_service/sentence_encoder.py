@@ -13,7 +13,6 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import cached_file, logging
 
-from deepcontrol_core.errors import UserError
 from retrieval_service.manifest import IndexOptions
 
 MAX_TOKENS = 512
@@ -22,6 +21,7 @@ KNOWN_PREFIXES = {
     r"e5-(small|base|large)(?!.*instruct)": ("query: ", "passage: "),
     r"bge-(small|base|large)-en": ("Represent this sentence for searching relevant passages: ", ""),
 }
+UNUSED = "pooler.", "decoder."
 POOLING_FLAGS = {"mean_tokens": "mean", "cls_token": "cls", "lasttoken": "lasttoken"}
 
 
@@ -31,21 +31,21 @@ class SentenceEncoder:
         self.device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         on_cpu = self.device == "cpu"
         logging.disable_progress_bar()
-        try:
-            self.tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
-            # An index names its encoder, and opening an index must neither unpickle nor run its code.
-            model = AutoModel.from_pretrained(
-                self.name,
-                dtype=torch.float32 if on_cpu else torch.float16,
-                use_safetensors=True,
-                trust_remote_code=False,
-            )
-        except (OSError, ValueError) as error:
-            raise UserError(
-                f"Cannot load the encoder {self.name!r}: {str(error).splitlines()[0]} "
-                "Name a Hugging Face model or folder with safetensors weights."
-            ) from error
-        self.model = (model.encoder if model.config.is_encoder_decoder else model).to(self.device).eval()
+        # An index names its encoder, and opening an index must neither unpickle nor run its code.
+        self.tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        model, loaded = AutoModel.from_pretrained(
+            self.name,
+            dtype=torch.float32 if on_cpu else torch.float16,
+            use_safetensors=True,
+            trust_remote_code=False,
+            output_loading_info=True,
+        )
+        # transformers makes up what a folder lacks: a vocabulary of special tokens, and random weights.
+        if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+            raise ValueError("It has no tokenizer files")
+        if missing := [key for key in loaded["missing_keys"] if not key.startswith(UNUSED)]:
+            raise ValueError(f"Its weights lack {min(missing)}")
+        self.model = (model.encoder if hasattr(model, "decoder") else model).to(self.device).eval()
         self.dimensions: int = model.config.hidden_size
         self.batch_tokens = 1024 if on_cpu else 65_536  # on a CPU, what stays in its cache
         self.length_step = 4 if on_cpu else 32
@@ -56,7 +56,7 @@ class SentenceEncoder:
         pooling = self._read_modules()
         self.head.to(self.device)
         if not options.pooling and pooling not in POOLING_FLAGS.values():
-            raise UserError(f"{self.name} pools by {pooling}, which is not supported. Choose another.")
+            raise ValueError(f"It pools by {pooling}, which is not supported")
         query, passage = self._prefixes()
         own = {"pooling": pooling, "query_prefix": query, "passage_prefix": passage}
         self.settings = own | options.model_dump(include=set(own), exclude_none=True)
@@ -83,7 +83,7 @@ class SentenceEncoder:
                 linear.load_state_dict({key.removeprefix("linear."): value for key, value in weights.items()})
                 self.head.extend([linear, getattr(torch.nn, config["activation_function"].split(".")[-1])()])
             elif kind not in ("Transformer", "Normalize"):
-                raise UserError(f"{self.name} has a {kind} module, which is not supported. Choose another.")
+                raise ValueError(f"It has a {kind} module, which is not supported")
         return pooling
 
     def _prefixes(self) -> tuple[str, str]:
@@ -118,8 +118,12 @@ class SentenceEncoder:
         lengths = torch.tensor([len(row) for row in ids], device=self.device)
         mask = torch.arange(width, device=self.device) < lengths[:, None]
         hidden = self.model(input_ids=padded, attention_mask=mask.long()).last_hidden_state.float()
+        hidden = hidden.masked_fill(~mask[..., None], 0)
+        if self.model.dtype == torch.float16 and not hidden.isfinite().all():  # some models overflow in it
+            self.model.float()
+            return self._embed(ids)
         if (pooling := self.settings["pooling"]) == "mean":
-            pooled = hidden.masked_fill(~mask[..., None], 0).sum(dim=1) / lengths[:, None]
+            pooled = hidden.sum(dim=1) / lengths[:, None]
         else:
             pooled = hidden[torch.arange(len(ids)), 0 if pooling == "cls" else lengths - 1]
         return torch.nn.functional.normalize(self.head(pooled), dim=-1).cpu().numpy()

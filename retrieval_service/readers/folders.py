@@ -1,5 +1,6 @@
 """Which files make up a corpus."""
 
+import hashlib
 import logging
 import os
 import re
@@ -26,7 +27,7 @@ class CorpusFile(NamedTuple):
         return self.path.suffix.lower() in documents.SUFFIXES
 
 
-def corpus_files(paths: Sequence[Path]) -> list[CorpusFile]:
+def corpus_files(paths: Sequence[Path], *, warn: bool = True) -> list[CorpusFile]:
     """Each file once, in the order of reading."""
     real = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 (links keep their names)
     for path in paths:
@@ -37,19 +38,29 @@ def corpus_files(paths: Sequence[Path]) -> list[CorpusFile]:
     base = os.path.commonpath([path if path.is_dir() else path.parent for path in real])
     files: dict[Path, CorpusFile] = {}
     for path in paths:
-        for file in _readable(path) if path.is_dir() else [path]:
+        for file in _readable(path, warn) if path.is_dir() else [path]:
             files.setdefault(file.resolve(), CorpusFile(file, Path(os.path.relpath(file, base)).as_posix()))
     return list(files.values())
 
 
-def _readable(folder: Path) -> Iterator[Path]:
+def corpus_digest(paths: Sequence[Path]) -> str:
+    """Of the files' names and bytes, so that it outlasts a copy or a move, and no edit."""
+    digest = hashlib.sha256()
+    for file in corpus_files(paths, warn=False):
+        if file.path.is_file():  # a pipe can be read only once
+            with reading(file.path), file.path.open("rb") as stream:
+                digest.update(os.fsencode(file.name) + hashlib.file_digest(stream, "sha256").digest())
+    return digest.hexdigest()
+
+
+def _readable(folder: Path, warn: bool) -> Iterator[Path]:
     left_out: Counter[str] = Counter()
     for path in _walk(folder, set()):
         if path.suffix.lower() in documents.SUFFIXES or _holds_passages(path):
             yield path
         else:
             left_out[path.name if path.suffix.lower() in tables.SUFFIXES else f"*{path.suffix}"] += 1
-    if left_out:
+    if left_out and warn:
         kinds = ", ".join(kind for kind, _ in left_out.most_common(10))
         logger.warning(
             "%s: left out %d files that hold no readable passages: %s", folder, left_out.total(), kinds

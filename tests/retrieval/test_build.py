@@ -1,6 +1,7 @@
 """Building: interruptions, prebuilt indexes, approximate indexes, and what is refused."""
 
 import json
+import shutil
 import tarfile
 from asyncio import run
 from contextlib import contextmanager
@@ -10,9 +11,10 @@ import numpy as np
 import pytest
 
 from deepcontrol_core.errors import UserError
-from retrieval_service import bm25, encode, gpu
-from retrieval_service.build import build_index
+from retrieval_service import bm25, encode, gpu, nearest
+from retrieval_service.build import build_index, corpus_changed
 from retrieval_service.client import open_local
+from retrieval_service.dense import PROBE_TEXT
 from retrieval_service.encoders import HashedWords
 from retrieval_service.hardware import Hardware, check_memory
 from retrieval_service.manifest import IndexOptions, Manifest, read_manifest
@@ -61,7 +63,7 @@ def test_an_interrupted_build_leaves_the_old_index_and_resumes(
     still_open = open_local(out)
 
     build_index([corpus], out, retriever="hybrid", encoder="words")
-    assert len(encoded) == 600
+    assert sum(text != PROBE_TEXT for text in encoded) == 600
     assert best_id(out, "key77") == "row-77"
     assert run(still_open.search("key77", 1))[0].title == "Old"
     assert len([path for path in out.iterdir() if path.is_dir()]) == 1
@@ -77,6 +79,25 @@ def test_a_corpus_edited_after_the_interruption_is_read_again(rows, write_corpus
     assert best_id(tmp_path, "changed") == "row-77"
 
 
+def test_an_index_knows_an_edit_of_its_corpus_from_a_copy(make_index, tmp_path):
+    (docs := tmp_path / "docs").mkdir()
+    (docs / "a.md").write_text("Tea costs 3.")
+    out, copy = make_index(docs), shutil.copytree(docs, tmp_path / "copy", copy_function=shutil.copy)
+    (copy / "questions.csv").write_text("question,answer\nWhy?,So\n")
+    assert not corpus_changed([copy], out)
+    (copy / "b.md").write_text("More.")
+    (docs / "a.md").write_text("Tea costs 4.")
+    assert corpus_changed([copy], out) and corpus_changed([docs], out)
+
+
+def test_an_index_without_a_corpus_digest_or_an_encoder_probe_opens(corpus, make_index):
+    out = make_index(corpus, "hybrid")
+    (out / "index.json").write_text(read_manifest(out).model_dump_json(exclude={"corpus_digest"}))
+    next(out.glob("data-*/probe.npy")).unlink()
+    assert best_id(out, "key77") == "row-77"
+    assert not corpus_changed([corpus.parent], out)
+
+
 def test_vectors_are_reused_only_for_the_same_text(rows, corpus, write_corpus, make_index, encoded):
     out = make_index(corpus, "dense")
     build_index([corpus], out, retriever="hybrid", encoder="words")
@@ -88,7 +109,7 @@ def test_vectors_are_reused_only_for_the_same_text(rows, corpus, write_corpus, m
 
 def test_encoding_on_ray_data_gives_the_same_vectors(ray_cluster, corpus, make_index, encoded):
     spread = vectors_of(make_index(corpus, "dense", distribute=True))
-    assert not encoded
+    assert encoded == [PROBE_TEXT]
     np.testing.assert_array_equal(spread, vectors_of(make_index(corpus, "dense")))
 
 
@@ -102,6 +123,11 @@ def test_refusals_change_nothing(corpus, make_index, tmp_path):
         ({"retriever": "bm52"}, "'bm25'"),
         ({"language": "klingon"}, "german"),
         ({"vector_index": "hnsw"}, "--retriever dense"),
+        ({"k1": float("inf")}, "k1"),
+        ({"b": 1.01}, "b: .* 1"),
+        ({"effort": 0}, "effort"),
+        ({"summary_characters": 19}, "summary_characters: .* 20"),
+        ({"retriever": "dense", "encoder": "./nowhere"}, "is missing"),
     ]:
         with pytest.raises(UserError, match=message):
             build_index([corpus], tmp_path / "index", **options)
@@ -136,6 +162,18 @@ def test_an_approximate_index_reports_its_recall_and_gives_exact_scores(corpus, 
 
 def test_recall_falls_with_effort(corpus, make_index):
     assert read_manifest(make_index(corpus, "dense", vector_index="compressed", effort=1)).recall < 0.8
+
+
+@pytest.mark.parametrize("kind", ["hnsw", "compressed"])
+def test_a_tiny_corpus_and_a_huge_effort_need_no_warning(rows, write_corpus, make_index, capfd, kind):
+    out = make_index(write_corpus(rows[:3]), "dense", vector_index=kind, effort=10**12)
+    assert (read_manifest(out).recall, capfd.readouterr().err) == (1, "")
+
+
+def test_a_small_batch_is_searched_as_one_matrix_product():
+    vectors = np.random.default_rng(0).standard_normal((500, 384), np.float32)
+    assert vectors[:4].size >= faiss.cvar.distance_compute_blas_threshold
+    assert nearest.exact(vectors)(vectors[:4], 1)[1].ravel().tolist() == [0, 1, 2, 3]
 
 
 def test_an_index_larger_than_memory_is_refused_with_what_would_fit(corpus, make_index):
