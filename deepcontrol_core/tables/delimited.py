@@ -39,10 +39,10 @@ def delimited_rows(path: Path, lines: Iterator[str], first: int, columns: Collec
                 f"{place}: {len(cells)} cells under a header of {len(names)}. "
                 f"Put a cell that holds {separator!r} in double quotes."
             )
-        # Joined files repeat their header.
-        if not all(
-            cell.strip().lower().replace(" ", "_") == n for cell, n in zip(cells, names, strict=False)
-        ):
+        if len(cells) < len(names):  # so that a message about a missing field shows why it is missing
+            place += f", which has {len(cells)} of {len(names)} cells"
+        # Joined files repeat their header, with their byte-order mark.
+        if any(field_name(cell[:200].strip('\ufeff"')) != n for cell, n in zip(cells, names, strict=False)):
             yield place, dict(zip(names, cells, strict=False))
 
 

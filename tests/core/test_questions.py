@@ -105,6 +105,12 @@ def test_a_bad_row_is_named(tmp_path, row, message):
         read_questions(write(tmp_path / "q.jsonl", {"question": "Fine?", "answer": "yes"}, row))
 
 
+def test_a_note_under_the_table_is_named_as_a_short_row(tmp_path):
+    (tmp_path / "q.csv").write_text("id,question,answer\n1,Why?,So\nExported today\n")
+    with pytest.raises(UserError, match="line 3, which has 1 of 3 cells"):
+        read_questions(tmp_path / "q.csv")
+
+
 def test_an_empty_file_is_refused(tmp_path):
     with pytest.raises(UserError, match="holds no questions"):
         read_questions(write(tmp_path / "q.jsonl"))

@@ -62,6 +62,7 @@ SAME = {
     "plain.tsv.gz": gzip.compress(as_csv(ROWS, delimiter="\t").encode()),
     "excel.csv": "\ufeffsep=;\r\n" + as_csv(ROWS, delimiter=";") + ";\r\n;\r\n",
     "titled.csv": "Text\nExported today, by me\n\n" + as_csv(ROWS).replace("id,text", "ID ,Text"),
+    "joined-excel.csv": "".join("\ufeff" + as_csv([row], quoting=csv.QUOTE_ALL) for row in ROWS),
     "notes.csv": "note\n" * 19 + as_csv(ROWS),
     "joined.csv": as_csv(ROWS[:1]) + as_csv(ROWS[1:]),
 }
