@@ -25,7 +25,7 @@ OPEN_PATHS = "/health", "/ready", "/docs", "/openapi.json"
 Items = Body(max_length=calls.MAX_ITEMS)
 DESCRIPTION = f"""Search and expand over evidence trees.
 
-A request may hold {calls.MAX_BODY_BYTES // 2**20} MiB and {calls.MAX_ITEMS:,} items, and ask for
+A request may hold {calls.MAX_BODY_BYTES // 2**20} MiB and {calls.MAX_ITEMS:,} items, and search for
 {calls.MAX_RESULTS:,} results in all. A query counts up to its first {calls.QUERY_CHARACTERS:,} characters,
 and ranks at most {calls.MAX_DEPTH:,} passages. A hit lists at most {calls.MAX_HIT_PASSAGES} of them."""
 

@@ -61,6 +61,8 @@ def language_code(options: IndexOptions) -> str:
 
 
 def _searcher(path: Path, options: IndexOptions) -> Any:
+    if not path.is_dir():
+        raise UserError(f"The Lucene index {path} is gone. Put it back, or index again from where it is now.")
     searcher_class = java()("io.anserini.search.SimpleSearcher")
     try:
         searcher = searcher_class(str(path))

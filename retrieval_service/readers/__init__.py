@@ -9,7 +9,7 @@ from retrieval_service.readers.documents import read_document
 from retrieval_service.readers.folders import corpus_files
 from retrieval_service.readers.rows import corpus_rows, documents_from_rows
 from retrieval_service.readers.splitting import split_paragraphs
-from retrieval_service.tree import Section
+from retrieval_service.tree import Paragraph, Section
 
 
 def read_corpus(paths: Sequence[Path], *, split_long: bool = True) -> Iterator[Section]:
@@ -24,10 +24,14 @@ def read_corpus(paths: Sequence[Path], *, split_long: bool = True) -> Iterator[S
             documents = documents_from_rows(rows, whole_rows=not split_long)
         for document in documents:
             if document.children:
-                found = True
+                found = found or _has_text(document)
                 yield split_paragraphs(document) if split_long else document
     if not found:
         raise UserError(
             f"No text in {', '.join(map(str, paths))}. Give Markdown, HTML, text or PDF files, "
             "or a table with `title` and `text`."
         )
+
+
+def _has_text(node: Section | Paragraph) -> bool:
+    return bool(node.text) if isinstance(node, Paragraph) else any(map(_has_text, node.children))

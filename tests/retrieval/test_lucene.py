@@ -73,10 +73,13 @@ def test_a_prebuilt_index_is_matched_to_the_corpus_by_id(
     indexer.addRawDocuments([json.dumps(row) for row in reversed(rows)])
     indexer.close()
     for retriever in ("pyserini", "hybrid"):
-        index = open_local(make_index(corpus, retriever, lucene_index=tmp_path))
+        index = open_local(out := make_index(corpus, retriever, lucene_index=tmp_path))
         passage = run(index.search("key421", 1))[0].passages[0]
         assert (passage.corpus_id, passage.text[-7:]) == ("row-421", "key421.")
     renumbered = [{**row, "id": str(number)} for number, row in enumerate(rows)]
     for wrong, message in [(rows[1:], "599 rows"), (renumbered, "by their ids")]:
         with pytest.raises(UserError, match=message):
             make_index(write_corpus(wrong), "pyserini", lucene_index=tmp_path)
+    tmp_path.rename(f"{tmp_path}-moved")
+    with pytest.raises(UserError, match="is gone"):
+        open_local(out)

@@ -92,6 +92,11 @@ def test_rows_without_a_title_are_documents_of_their_own(tmp_path):
     assert [outline(d) for d in read(path)] == [{"": ["Just text."]}, {"": [f"{long_line}\nMore."]}]
 
 
+def test_a_table_whose_text_column_is_empty_is_refused(tmp_path):
+    with pytest.raises(UserError, match="No text in"):
+        read(write(tmp_path / "c.jsonl", [{"title": "A", "text": ""}, {"title": "B", "text": None}]))
+
+
 def test_sections_and_a_summary_come_from_their_fields(tmp_path):
     sections = [None, "Life", ["Life", "Youth"], "Work", "Life"]
     rows = [
