@@ -38,6 +38,7 @@ class SentenceEncoder:
             dtype=torch.float32 if on_cpu else torch.float16,
             use_safetensors=True,
             trust_remote_code=False,
+            use_kernels=False,  # newer versions fetch them from the Hub unasked
             output_loading_info=True,
         )
         # transformers makes up what a folder lacks: a vocabulary of special tokens, and random weights.
