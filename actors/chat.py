@@ -22,7 +22,7 @@ def load_tokenizer(model: str) -> Any:
     from transformers import AutoTokenizer
 
     # Mistral's own back end, which vLLM installs, has neither chat templates nor offsets.
-    return AutoTokenizer.from_pretrained(model, mistral_format=False)
+    return AutoTokenizer.from_pretrained(model, mistral_format=False, trust_remote_code=False)
 
 
 class Chat:

@@ -59,7 +59,7 @@ def cached_attention(
         contexts, *(t.split(counts, dim=-2) for t in (query, torch.stack([key, value]))), strict=True
     )
     outputs = [c.attend(module.layer_idx, q, new, scaling, sliding_window or 0) for c, q, new in pieces]
-    return torch.cat(outputs, dim=2).transpose(1, 2), None
+    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
 
 
 def common_length(first: Tokens, second: Tokens) -> int:

@@ -3,14 +3,15 @@
 import json
 from pathlib import Path
 
+import torch
 from safetensors import safe_open
-from transformers import AutoConfig, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from actors.chat import Chat, load_tokenizer
 from actors.engine import longest_context
 from deepcontrol.agent.card import write_card
 from deepcontrol.files import replacing_folder
-from deepcontrol_core.architectures import require_supported
+from deepcontrol_core.architectures import require_plain_attention, require_supported
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.records import Weights
 from deepcontrol_core.settings import Settings
@@ -21,7 +22,8 @@ def checked_model(name: str, settings: Settings) -> str:
     if Path(name).is_dir():
         name = str(Path(name).resolve())
     try:
-        config, tokenizer = AutoConfig.from_pretrained(name), load_tokenizer(name)
+        config = AutoConfig.from_pretrained(name, trust_remote_code=False)  # or it would ask, and wait
+        tokenizer = load_tokenizer(name)
     except (OSError, ValueError) as error:
         cause = str(error).splitlines()[0]
         raise UserError(
@@ -29,6 +31,13 @@ def checked_model(name: str, settings: Settings) -> str:
         ) from None
     require_supported(config)
     chat = Chat(tokenizer, settings.protocol)  # first, since no setting mends a missing template
+    try:
+        with torch.device("meta"):
+            require_plain_attention(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
+    except ValueError:
+        raise UserError(
+            f"{name} ({config.model_type}) is no causal language model. Name a chat model."
+        ) from None
     limit, needed = getattr(config, "max_position_embeddings", None), longest_context(settings)
     if limit and needed > limit:
         raise UserError(
@@ -59,7 +68,6 @@ def export_model(weights: Weights, settings: Settings, folder: Path) -> None:
         AutoConfig.from_pretrained(settings.model, dtype=settings.dtype).save_pretrained(draft)
         tokenizer = load_tokenizer(settings.model)
         tokenizer.save_pretrained(draft)
-        GenerationConfig(eos_token_id=sorted(Chat(tokenizer, settings.protocol).stop_tokens)).save_pretrained(
-            draft
-        )
+        stop_tokens = Chat(tokenizer, settings.protocol).stop_tokens
+        GenerationConfig(eos_token_id=sorted(stop_tokens)).save_pretrained(draft)
         write_card(settings, draft)

@@ -7,7 +7,6 @@ from deepcontrol_core.errors import UserError
 # Config fields that announce something other than softmax attention over earlier tokens.
 UNSUPPORTED = {
     "attn_logit_softcapping": "soft-capped attention",
-    "swiglu_limit": "attention sinks",
     "alibi": "ALiBi positions",
     "state_size": "recurrent layers",
     "mamba_d_state": "recurrent layers",
@@ -20,6 +19,17 @@ def require_supported(config: Any) -> None:
     features = [feature for name, feature in UNSUPPORTED.items() if getattr(config, name, None)]
     layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     features += [f"{layer} layers" for layer in sorted(layers)]
+    _refuse(config, features)
+
+
+def require_plain_attention(model: Any) -> None:
+    """What only the built model shows. It may be on the meta device."""
+    features = ["attention code of its own"] * (not model.is_backend_compatible())
+    features += ["attention sinks"] * any(name.endswith(".sinks") for name, _ in model.named_parameters())
+    _refuse(model.config, features)
+
+
+def _refuse(config: Any, features: list[str]) -> None:
     if features:
         raise UserError(
             f"{config.name_or_path} ({config.model_type}) has {' and '.join(features)}, which DeepControl "

@@ -10,7 +10,7 @@ from learner.samples import Sample
 
 def gae(rewards: np.ndarray, values: np.ndarray, gamma: float, lam: float) -> np.ndarray:
     """Generalised advantage estimates for one chain of tokens that ends the episode."""
-    errors = (rewards + gamma * np.append(values[1:], 0.0) - values).tolist()
+    errors = (rewards + gamma * np.append(values[1:], np.zeros(1)) - values).tolist()
     for index in reversed(range(len(errors) - 1)):
         errors[index] += gamma * lam * errors[index + 1]
     return np.array(errors, np.float32)

@@ -8,7 +8,6 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
-from deepcontrol_core.architectures import require_supported
 from learner.losses import logprobs_and_entropy
 from learner.packing import Pack, packed_attention
 from learner.ranks import transformer_layers
@@ -20,15 +19,15 @@ SOFTMAX_ROWS = 512  # float32 copies of the logits exist for only this many toke
 
 def load_language_model(name: str, dtype: torch.dtype) -> Any:
     disable_progress_bar()
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="deepcontrol_packed")
-    require_supported(model.config)
-    return model
+    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="deepcontrol_packed")
 
 
 def recomputing(model: Any, count: int) -> Any:
     """The same model, whose first `count` layers keep no activations."""
     if count:
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+        # Newer transformers warn of the second name.
+        enable = getattr(model, "activation_checkpointing_enable", model.gradient_checkpointing_enable)
+        enable({"use_reentrant": False})
         for layer in transformer_layers(model)[count:]:
             layer.gradient_checkpointing = False
         # That needs training mode, but dropout would make the policy differ from the one that sampled.

@@ -108,7 +108,7 @@ def packed_attention(
             outputs.append(
                 scaled_dot_product_attention(block, k[:, :, :end], v[:, :, :end], mask, scale=scaling)
             )
-    return torch.cat(outputs, dim=2).transpose(1, 2), None
+    return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
 
 
 def _mask(new: int, total: int, window: int | None, device: torch.device) -> torch.Tensor:

@@ -6,10 +6,8 @@ import numpy as np
 import peft
 import pytest
 import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoModelForCausalLM
 
-from deepcontrol_core.architectures import require_supported
-from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import LearnerSettings, RolloutSettings, Settings
 from learner import losses
 from learner.advantages import sample_gae
@@ -287,9 +285,3 @@ def test_shards_stay_under_their_size(monkeypatch):
     monkeypatch.setattr("learner.shards.SHARD_BYTES", 100)
     shards = to_shards((name, torch.zeros(10)) for name in "abcde")
     assert [sorted(from_shard(shard)) for shard in shards] == [["a", "b"], ["c", "d"], ["e"]]
-
-
-@pytest.mark.parametrize("family", ["mamba", "gemma2", "qwen3_next", "gpt_oss", "jamba"])
-def test_other_architectures_are_refused_by_name(family):
-    with pytest.raises(UserError, match=family):
-        require_supported(AutoConfig.for_model(family))

@@ -1,0 +1,22 @@
+import shutil
+
+import pytest
+from transformers import AutoConfig
+
+from deepcontrol.models import checked_model
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.settings import Settings
+
+
+@pytest.mark.parametrize("family", ["mamba", "gemma2", "qwen3_next", "gpt_oss", "jamba", "bloom", "t5"])
+def test_other_architectures_are_refused_by_name(family, tiny_model, tmp_path):
+    shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
+    AutoConfig.for_model(family).save_pretrained(tmp_path)
+    with pytest.raises(UserError, match=rf"\({family}\)"):
+        checked_model(str(tmp_path), Settings())
+
+
+def test_a_model_that_needs_its_own_code_is_refused_without_a_prompt(tmp_path):
+    (tmp_path / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
+    with pytest.raises(UserError, match="custom code"):
+        checked_model(str(tmp_path), Settings())
