@@ -7,6 +7,7 @@ markers, and only the text that it puts between messages is kept.
 import re
 from collections.abc import Sequence
 from functools import lru_cache
+from itertools import chain
 from typing import Any
 
 from jinja2 import TemplateError
@@ -16,6 +17,10 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import ProtocolSettings
 
 MARKERS = ("FIRSTUSERMARK", "ASSISTANTMARK", "SECONDUSERMARK")
+LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
+LINES = (
+    "<search_results>\n[1] One: a text.\nTwo: the next\n3 more...\n</information>\n<control>"
+)
 
 
 def load_tokenizer(model: str) -> Any:
@@ -29,12 +34,15 @@ class Chat:
     def __init__(self, tokenizer: Any, protocol: ProtocolSettings) -> None:
         self.tokenizer = tokenizer
         self.protocol = protocol
-        # Framing, control messages and popular passages come up again and again.
-        self._encoded = lru_cache(1024)(
+        self._encoded = lru_cache(8192)(
             lambda text: tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
         )
         self.before_prompt, self.after_prompt = self._around(MARKERS[:1])
         _, _, self.before_reply, self.after_reply = self._around(MARKERS)
+        # An observation is encoded to fit it, to send it and for each gold score. Where lines are tokenised
+        # independently, as in byte-level vocabularies, each is done once.
+        sample = self.before_prompt + LINES + self.before_reply + LINES + self.after_reply
+        self._by_line = self._lines_encoded(sample) == self._encoded(sample)
         added = tokenizer.added_tokens_decoder
         turn_end = [token for token in self.encode(self.before_reply)[:2] if token in added][:1]
         self.stop_tokens = frozenset([*turn_end, tokenizer.eos_token_id]) - {None}
@@ -45,7 +53,7 @@ class Chat:
         self._markup = re.compile("|".join([tags, *map(re.escape, markup)]))
 
     def encode(self, text: str) -> list[int]:
-        return list(self._encoded(text))
+        return self._lines_encoded(text) if self._by_line else list(self._encoded(text))
 
     def spans(self, text: str) -> list[tuple[int, int]]:
         """Where in `text` each of its tokens stands."""
@@ -73,6 +81,9 @@ class Chat:
     def opening(self, turn: int) -> str:
         """`<think>` if the template itself starts this turn inside a thought."""
         return "<think>" if language.is_thinking(self.after_reply if turn else self.after_prompt) else ""
+
+    def _lines_encoded(self, text: str) -> list[int]:
+        return list(chain.from_iterable(map(self._encoded, LINE_START.split(text))))
 
     def _around(self, markers: Sequence[str]) -> list[str]:
         name, system = self.tokenizer.name_or_path, self.protocol.templates.system

@@ -56,7 +56,7 @@ class TransformersEngine:
         disable_progress_bar()
         self.tokenizer = load_tokenizer(options.model).backend_tokenizer
         self.model = AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=options.dtype, attn_implementation="deepcontrol_cached"
+            options.model, dtype=options.dtype, attn_implementation="deepcontrol_cached", use_kernels=False
         ).to(options.device)
         config = self.model.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)

@@ -38,6 +38,7 @@ def options(
 def main() -> None:
     # `ray job stop` sends SIGTERM; unwinding lets a command clean up as it does on Ctrl-C.
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="deepcontrol")
     except (UserError, RetrievalError, TrainingError) as error:

@@ -106,15 +106,17 @@ def check_index(settings: RetrievalSettings, chosen: Sequence[str]) -> None:
 
 def indexed(settings: RetrievalSettings, index: Path) -> RetrievalSettings:
     """The same settings, with `corpus` turned into an index at this place unless it is there already."""
-    from retrieval_service.manifest import MANIFEST
-
     if not settings.corpus:
         return settings
-    if not (index / MANIFEST).exists():
-        from retrieval_service.build import build_index
+    from retrieval_service.build import build_index, corpus_changed
+    from retrieval_service.manifest import MANIFEST
 
+    corpus = [Path(path) for path in settings.corpus]
+    if not (index / MANIFEST).exists():
         options = {name: getattr(settings, name) for name in INDEX_OPTIONS}
-        build_index([Path(path) for path in settings.corpus], index, progress=progress, **options)
+        build_index(corpus, index, progress=progress, **options)
+    elif all(path.exists() for path in corpus) and corpus_changed(corpus, index):
+        warn("retrieval.corpus has changed. This run keeps the index it began with; a new --out would not.")
     return replace(settings, corpus=(), index=str(index))
 
 

@@ -4,13 +4,15 @@ import string
 import unicodedata
 from collections import Counter
 from collections.abc import Sequence
+from functools import lru_cache
 
 import regex
 
 # Scripts written without spaces between words, where each character counts as a word.
 UNSPACED = r"\p{Han}\p{Hiragana}\p{Katakana}ー\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}"
 
-_WORD = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]+")
+# The lookahead only spares most alphabets the slower test after it.
+_UNSPACED_WORD = regex.compile(rf"(?=[^\0-\u0dff])[{UNSPACED}]\p{{M}}*")
 _ARTICLE = regex.compile(r"\b(?:a|an|the)\b")
 _OTHER_WIDTH = regex.compile("[\uff00-\uffef]+")
 _ASCII_MARKS = regex.escape(string.punctuation)
@@ -25,7 +27,8 @@ _WORD_BREAK = regex.compile(rf"(?!(?<=\d)[.,]\d){_ANY_MARK.pattern}")
 
 def normalize(text: str) -> str:
     """Lower case, without punctuation or English articles, and with one space between words."""
-    return " ".join(_WORD.findall(_ARTICLE.sub(" ", _PUNCTUATION.sub("", _fold(text)))))
+    plain = _ARTICLE.sub(" ", _PUNCTUATION.sub("", _fold(text)))
+    return " ".join(_UNSPACED_WORD.sub(r" \g<0> ", plain).split())
 
 
 def exact_match(prediction: str | None, answers: Sequence[str]) -> float:
@@ -45,11 +48,24 @@ def f1(prediction: str | None, answers: Sequence[str]) -> float:
 
 def contains_answer(text: str, answers: Sequence[str]) -> bool:
     """Whether the text has an answer as whole words: "Paris" is in "Paris-based", not in "Parisian"."""
-    for marks, replacement in ((_ANY_MARK, ""), (_WORD_BREAK, " ")):
-        within, *wanted = (normalize(marks.sub(replacement, _fold(item))) for item in (text, *answers))
-        if any(f" {answer} " in f" {within} " for answer in wanted if answer):
-            return True
-    return False
+    within = _spellings(text)
+    return any(
+        wanted and f" {wanted} " in f" {words} "
+        for answer in answers
+        for wanted, words in zip(_spellings(answer), within, strict=True)
+    )
+
+
+def names(text: str, title: str) -> bool:
+    """Whether a text mentions a source's title, less any qualifier in brackets."""
+    return contains_answer(text, [title.partition(" (")[0]])
+
+
+@lru_cache(4096)  # the controller looks for many titles in one passage
+def _spellings(text: str) -> tuple[str, str]:
+    """Normalised with its marks left out, and with them as breaks between words."""
+    text = _fold(text)
+    return normalize(_ANY_MARK.sub("", text)), normalize(_WORD_BREAK.sub(" ", text))
 
 
 def _fold(text: str) -> str:
@@ -60,8 +76,3 @@ def _fold(text: str) -> str:
 def _tokens(text: str) -> list[str]:
     """Answers like "The The", "A+" and "*" normalise to nothing, yet must differ from no answer."""
     return normalize(text).split() or _PUNCTUATION.sub("", _fold(text)).split() or _fold(text).split()
-
-
-def names(text: str, title: str) -> bool:
-    """Whether a text mentions a source's title, less any qualifier in brackets."""
-    return contains_answer(text, [title.partition(" (")[0]])

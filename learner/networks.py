@@ -19,7 +19,10 @@ SOFTMAX_ROWS = 512  # float32 copies of the logits exist for only this many toke
 
 def load_language_model(name: str, dtype: torch.dtype) -> Any:
     disable_progress_bar()
-    return AutoModelForCausalLM.from_pretrained(name, dtype=dtype, attn_implementation="deepcontrol_packed")
+    # Newer transformers would otherwise download kernels from the hub, and run them.
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=dtype, attn_implementation="deepcontrol_packed", use_kernels=False
+    )
 
 
 def recomputing(model: Any, count: int) -> Any:

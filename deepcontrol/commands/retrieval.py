@@ -93,7 +93,8 @@ def index(
     if (used := manifest.options).dense and used.pooling:
         say(f"Encoder: {used.pooling} pooling, prefixes {used.query_prefix!r} and {used.passage_prefix!r}.")
     if manifest.recall is not None:
-        say(f"It finds {manifest.recall:.1%} of an exact search's top 10. A larger --effort finds more.")
+        hint = " A larger --effort finds more." * (manifest.recall < 1)
+        say(f"It finds {manifest.recall:.1%} of an exact search's top 10.{hint}")
     if as_json:
         print(manifest.model_dump_json())
 

@@ -1,5 +1,8 @@
+import random
+
 import pytest
-from transformers import AutoTokenizer
+from tokenizers import Regex, Tokenizer, models, pre_tokenizers, trainers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
 from actors.chat import Chat
 from actors.gold import GoldScorer
@@ -75,3 +78,25 @@ def test_an_alias_is_tokenised_as_the_policy_would_write_it(tiny_model):
     chat = Chat(AutoTokenizer.from_pretrained(tiny_model), protocol)
     ((opening, alias),) = GoldScorer(None, chat, ["Tolvik", "Tolvik"], ControlSettings()).aliases
     assert (chat.decode(opening), chat.decode(alias)) == ("<answer>", " Tolvik")
+
+
+QWEN_WORDS = r"[^\r\n\p{L}\p{N}]?\p{L}+|\p{N}| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"
+SPLITTERS = {
+    "gpt2": pre_tokenizers.ByteLevel(add_prefix_space=False),
+    "qwen": pre_tokenizers.Split(Regex(QWEN_WORDS), "isolated"),
+    "sentencepiece": pre_tokenizers.Metaspace(),
+}
+
+
+@pytest.mark.parametrize("family", SPLITTERS)
+def test_text_of_many_lines_has_the_tokens_that_the_tokenizer_gives_it_whole(family):
+    rng = random.Random(0)
+    parts = ["\n", "\n", " ", "one", "Two", ".", "<", ">", "[1]", "3", "é", "北"]
+    texts = ["".join(rng.choices(parts, k=30)) for _ in range(300)]
+    inner = Tokenizer(models.BPE(unk_token="?"))
+    inner.pre_tokenizer = SPLITTERS[family]
+    inner.train_from_iterator(texts, trainers.BpeTrainer(special_tokens=["?"], show_progress=False))
+    tokenizer = PreTrainedTokenizerFast(tokenizer_object=inner, chat_template=TEMPLATES["chatml"][0])
+    chat = Chat(tokenizer, PROTOCOL)
+    assert chat._by_line == (family != "sentencepiece")
+    assert [chat.encode(text) for text in texts] == tokenizer(texts)["input_ids"]

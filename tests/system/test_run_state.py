@@ -19,6 +19,7 @@ from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.questions import read_questions
 from deepcontrol_core.records import Question
+from deepcontrol_core.settings import RetrievalSettings
 from retrieval_service.client import open_local
 from tests.support import QUESTION
 
@@ -119,7 +120,7 @@ def test_a_refused_resume_keeps_the_saved_settings_and_the_other_jobs_hold_on_th
     save(running.checkpoints, 2)
 
 
-def test_an_index_outlives_a_failed_start_unless_its_corpus_changes(tmp_path):
+def test_an_index_outlives_a_failed_start_unless_its_corpus_changes(tmp_path, capsys):
     corpus, inputs = tmp_path / "corpus.txt", tmp_path / "inputs"
 
     def start(*overrides):
@@ -133,6 +134,9 @@ def test_an_index_outlives_a_failed_start_unless_its_corpus_changes(tmp_path):
     corpus.write_text("Ada was born in Tolvik.")
     start()
     assert asyncio.run(open_local(inputs / "index").search("Tolvik", 1))
+    corpus.write_text("Changed once the run has learnt.")
+    indexed(RetrievalSettings(corpus=(str(corpus),)), inputs / "index")
+    assert "keeps the index it began with" in capsys.readouterr().err
     assert not start("retrieval.corpus=[]", "retrieval.address=http://127.0.0.1:1")
 
 
