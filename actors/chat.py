@@ -18,9 +18,7 @@ from deepcontrol_core.settings import ProtocolSettings
 
 MARKERS = ("FIRSTUSERMARK", "ASSISTANTMARK", "SECONDUSERMARK")
 LINE_START = re.compile(r"(?<=\S\n)(?=\S)")
-LINES = (
-    "<search_results>\n[1] One: a text.\nTwo: the next\n3 more...\n</information>\n<control>"
-)
+LINES = "<search_results>\n[1] One: a text.\nTwo: the next\n3 more...\n</information>\n<control>"
 
 
 def load_tokenizer(model: str) -> Any:

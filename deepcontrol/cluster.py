@@ -10,6 +10,7 @@ import sys
 import tempfile
 import threading
 from collections.abc import Iterator
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -113,6 +114,23 @@ def _disconnect() -> None:
 
 
 @contextlib.contextmanager
+def _deaf_to_sigterm() -> Iterator[None]:
+    """For the Ray that starts in this block, which must live until a run is saved.
+
+    `timeout`, systemd and Slurm signal every process. Children inherit the mask.
+    """
+    from ray._private import worker
+
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGTERM})
+    try:
+        yield
+        for daemon in chain(*worker._global_node.all_processes.values()):
+            daemon.process.terminate = daemon.process.kill  # or `ray.shutdown` waits a second for each
+    finally:
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
 def _private_cluster() -> Iterator[None]:
     say("Starting Ray on this machine.")
     real_home = str(Path.home())
@@ -124,14 +142,12 @@ def _private_cluster() -> Iterator[None]:
         os.environ.setdefault("PYTHONUSERBASE", site.getuserbase())
         # With two homes, a token file would be found by only some of the processes.
         os.environ.setdefault("RAY_AUTH_TOKEN", secrets.token_hex(32))
+        workers = {"env_vars": {"HOME": real_home}}
         try:
             os.environ["HOME"] = home
             try:
-                _init(
-                    address="local",
-                    include_dashboard=False,
-                    runtime_env={"env_vars": {"HOME": real_home}},
-                )
+                with _deaf_to_sigterm():
+                    _init(address="local", include_dashboard=False, runtime_env=workers)
             finally:
                 os.environ["HOME"] = real_home
             yield

@@ -19,6 +19,7 @@ from deepcontrol_core.settings import RetrievalSettings, Settings
 from learner.reward import outcome_function
 
 TINY_MODEL = "tiny-model"
+MAX_EPISODES = 100_000  # the driver and each learner rank hold all of a step's
 FIXED_BY_INDEX = ("retriever", "encoder")
 INDEX_OPTIONS = (*FIXED_BY_INDEX, "summary_words")
 
@@ -38,6 +39,10 @@ class Inputs:
 def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
     """Reads and checks everything, and makes under `folder` whatever is generated. Needs no cluster."""
     data, retrieval = settings.data, settings.retrieval
+    if settings.train.questions * settings.train.samples > MAX_EPISODES:
+        raise UserError(
+            f"A step has at most {MAX_EPISODES:,} episodes. Lower train.questions or train.samples."
+        )
     outcome_function(settings.reward)
     require_loggers(settings)
     if data.world:

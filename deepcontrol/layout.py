@@ -14,8 +14,11 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import Settings
 
 CPU = 0.01  # for each actor: enough to keep it off a machine that offers none, such as a head
+ACTORS_A_CORE = 4  # of each kind, on CPUs; each holds a copy of the model
 AWAKE_SHARE = 0.3  # of a GPU, for an engine that runs while the learner on it does
-MORE_GPUS = "Lower rollout.workers or learner.ranks, add GPUs (or max_workers), or set device=cpu."
+MORE_GPUS = (
+    "Lower rollout.workers or learner.ranks, add GPUs (on a cluster, raise max_workers), or set device=cpu."
+)
 NO_ROLE = {ROLE: f"!in({','.join(ROLES)})"}
 
 
@@ -120,7 +123,12 @@ def place(settings: Settings, cluster: Sequence[Machine], training: bool = True)
     if settings.device == "cuda" and size > max(1, *(machine.gpus for machine in rollout)):
         raise UserError(f"rollout.tensor_parallel is {size}, but no rollout machine has so many GPUs.")
     if settings.device == "cpu":
-        gpus = 0
+        gpus, cores = 0, sum(machine.cores for machine in cluster)
+        if max(workers or 1, ranks or 1) > ACTORS_A_CORE * cores:
+            raise UserError(
+                f"There are {cores} cores, for at most {ACTORS_A_CORE * cores} rollout.workers or "
+                "learner.ranks. One worker runs many episodes at once."
+            )
     elif rollout == learner:
         apart = (workers or 1) * size + ((ranks or 1) if training else 0)
         gpus = _gpus(rollout, (workers or ranks or 1) if colocate else apart)

@@ -9,10 +9,13 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from actors.chat import Chat, load_tokenizer
 from actors.engine import longest_context
+from actors.episode import ANSWER_TOKENS
 from deepcontrol.agent.card import write_card
+from deepcontrol.console import warn
 from deepcontrol.files import replacing_folder
 from deepcontrol_core.architectures import require_plain_attention, require_supported
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.records import Weights
 from deepcontrol_core.settings import Settings
 
@@ -30,7 +33,8 @@ def checked_model(name: str, settings: Settings) -> str:
             f"Cannot load the model {name}. Name a model's folder, or one on the hub. {cause}"
         ) from None
     require_supported(config)
-    chat = Chat(tokenizer, settings.protocol)  # first, since no setting mends a missing template
+    protocol = settings.protocol
+    chat = Chat(tokenizer, protocol)  # first, since no setting mends a missing template
     try:
         with torch.device("meta"):
             require_plain_attention(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
@@ -44,8 +48,15 @@ def checked_model(name: str, settings: Settings) -> str:
             f"{name} reads {limit} tokens, but an episode and its scoring may take {needed}. "
             f"Lower protocol.episode_tokens by {needed - limit}."
         )
-    if (prompt := len(chat.prompt(""))) >= settings.protocol.episode_tokens:
+    if (prompt := len(chat.prompt(""))) >= protocol.episode_tokens:
         raise UserError(f"The prompt alone takes {prompt} tokens. Raise protocol.episode_tokens.")
+    # With less, the first reply already tells the agent that its budget has run out.
+    least = prompt + protocol.turn_tokens + 2 * ANSWER_TOKENS
+    if protocol.episode_tokens < least and "search" in ACTIONS[protocol.kind]:
+        warn(
+            "The agent will be told to answer after its first search, and get no guidance. "
+            f"Lower protocol.turn_tokens, or raise protocol.episode_tokens well above {least}."
+        )
     return name
 
 

@@ -56,6 +56,9 @@ class Trainer:
         await self._resume()
         try:
             await self._run_steps()
+        except asyncio.CancelledError:
+            say("Stopping once the update in progress is saved. A second Ctrl-C stops at once.")
+            raise
         finally:
             # However the loop ended, a step that was being learnt is finished and then saved.
             await self._learning

@@ -13,6 +13,7 @@ from deepcontrol.console import say
 from deepcontrol.inputs import Inputs, forget_outdated, prepare_inputs
 from deepcontrol.journal import Journal
 from deepcontrol.run_folder import RunFolder
+from deepcontrol_core.config import differences
 from deepcontrol_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -37,15 +38,16 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
             forget_outdated(settings, folder.inputs)
         inputs = prepare_inputs(settings, folder.inputs)
         journal = Journal(inputs, folder, checkpoints)
-        if journal.finished and script is warm_start_and_fit and folder.settings() == settings:
+        is_same = differences(folder.settings(), settings).keys() <= {"train.steps"}
+        if journal.finished and is_same and script is warm_start_and_fit:
             say(f"This run has finished its {journal.progress.step} steps. Raise train.steps to go on.")
             return folder
         with cluster.connect():
             try:
                 asyncio.run(_run(settings, inputs, journal, script))
             except (KeyboardInterrupt, asyncio.CancelledError):
-                step = journal.saved[-1].step if journal.saved else 0
-                say(f"Stopped. The same command resumes after step {step}.")
+                then = f"resumes after step {journal.saved[-1].step}" if journal.saved else "starts at step 1"
+                say(f"Stopped. The same command {then}.")
                 raise KeyboardInterrupt from None
     return folder
 

@@ -51,7 +51,12 @@ TYPES = {key: hint for key, hint, _ in walk()}
 
 
 def load_settings(path: Path | None = None, overrides: Sequence[str] = ()) -> Settings:
-    return _validated(_read(path) if path else {}, path, overrides)
+    return _validated(_read(path) if path else {}, path, listed(overrides))
+
+
+def listed(given: str | Path | Sequence[str | Path]) -> list[str]:
+    """Paths or overrides from Python, where one alone must not be read letter by letter."""
+    return [str(item) for item in ([given] if isinstance(given, str | Path) else given)]
 
 
 def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[str] = ()) -> Settings:
@@ -124,6 +129,10 @@ def reference() -> str:
             meaning = field.metadata["description"]
             if get_origin(hint) is Literal:
                 meaning += f" One of: {', '.join(get_args(hint))}."
+            if (least := field.metadata.get("ge", 0)) > 1:
+                meaning += f" At least {least}."
+            if (most := field.metadata.get("le", 0)) > 1:
+                meaning += f" At most {most}."
             lines.append(f"| `{key}` | `{json.dumps(field.default)}` | {meaning} |")
     return "\n".join(lines) + "\n"
 

@@ -205,7 +205,7 @@ class WarmStartSettings(Section):
 @dataclass(frozen=True)
 class TrainSettings(Section):
     steps: int = setting(100, "Steps of rollout and learning.", ge=1)
-    questions: int = setting(512, "Questions a step.", ge=1)
+    questions: int = setting(512, "Questions a step. With `samples`, at most 100,000 episodes.", ge=1)
     samples: int = setting(1, "Episodes for each question.", ge=1)
     max_staleness: int = setting(0, "1 samples the next step's episodes while the learner works.", ge=0, le=1)
     checkpoint_every: int = setting(20, "Steps between checkpoints. The last step always has one.", ge=1)

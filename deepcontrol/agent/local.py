@@ -18,6 +18,7 @@ from deepcontrol_core.records import Question, Request, Turn
 from deepcontrol_core.settings import Settings
 
 Watcher = Callable[[Turn], None]
+GREEDY_BELOW = 1e-5  # dividing by a lower temperature overflows
 
 
 @dataclass(frozen=True)
@@ -45,6 +46,8 @@ class Agent:
 
     def ask(self, question: str, watch: Watcher = lambda turn: None) -> Answer:
         """Answers greedily. `watch` sees each turn as it ends."""
+        if asyncio._get_running_loop():
+            raise UserError("Inside an event loop, as in a notebook, use `await agent.answer(question)`.")
         return self._runner.run(self.answer(question, watch))
 
     async def answer(
@@ -53,7 +56,7 @@ class Agent:
         """As `ask`, for callers with an event loop. Concurrent calls are batched."""
         if not (question := question.strip().encode(errors="replace").decode()):
             raise UserError("The question is empty.")
-        request = Request(Question("", question, ()), seed=seed, greedy=not temperature)
+        request = Request(Question("", question, ()), seed=seed, greedy=temperature < GREEDY_BELOW)
         policy = _Watched(SampledPolicy(self.engine, temperature), watch)
         trajectory = await Episode(request, self.chat, self.retriever, policy, Guide()).run()
         if trajectory.end == "prompt_too_long":

@@ -14,7 +14,7 @@ from deepcontrol.inputs import FIXED_BY_INDEX, check_index
 from deepcontrol.run_folder import RunFolder
 from deepcontrol.shipped import find_config
 from deepcontrol_core import hub
-from deepcontrol_core.config import load_settings
+from deepcontrol_core.config import listed, load_settings
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import RetrievalSettings, Settings
 from retrieval_service import client
@@ -38,6 +38,7 @@ def agent_settings(
     Devices and workers are never inherited: they describe the machine that trained it.
     A `remote` name is one that only an endpoint knows.
     """
+    overrides = listed(overrides)
     changed = {override.partition("=")[0] for override in overrides}
     load_settings(None, [each for each in overrides if not each.startswith(IN_USE)])  # names a typo first
     if idle := sorted(key for key in changed if not key.startswith(IN_USE) or key == "rollout.temperature"):

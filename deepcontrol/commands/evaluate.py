@@ -38,9 +38,14 @@ def evaluate(
     # An option takes one value, so the further files of `--questions a b` arrive among the overrides.
     files = [word for word in more or () if questions and ("=" not in word or Path(word).is_file())]
     overrides = [word for word in more or () if word not in files]
-    evaluation = run.evaluate(
-        model, [*(questions or ()), *files], overrides, out=out, limit=limit, endpoint=endpoint, config=config
-    )
+    files = [*(questions or ()), *files]
+    try:
+        evaluation = run.evaluate(
+            model, files, overrides, out=out, limit=limit, endpoint=endpoint, config=config
+        )
+    except KeyboardInterrupt:
+        say("Stopped. The same command resumes.")
+        raise
     results = evaluation.results
     if as_json:
         print(json.dumps(results | {"folder": str(evaluation.path)}))

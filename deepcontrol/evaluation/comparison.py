@@ -12,14 +12,15 @@ from deepcontrol.evaluation.folder import IN_RUN, Evaluation, Row, evaluations_i
 from deepcontrol.evaluation.setup import digest
 from deepcontrol.evaluation.statistics import paired_difference
 from deepcontrol.evaluation.summary import SCORES
+from deepcontrol_core.config import listed
 from deepcontrol_core.errors import UserError
 
 
 def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
     """Each system against the first. A run stands for its evaluation on the questions that all share."""
-    if len(runs) < 2:
+    if len(paths := [Path(run) for run in listed(runs)]) < 2:
         raise UserError("A comparison needs two runs or evaluations; the first is the baseline.")
-    return compare_evaluations(_on_shared_questions([Path(run) for run in runs]))
+    return compare_evaluations(_on_shared_questions(paths))
 
 
 def compare_evaluations(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
@@ -95,11 +96,16 @@ def _on_shared_questions(paths: Sequence[Path]) -> list[Evaluation]:
     chosen = []
     for path, evaluations in found.items():
         fitting = [each for each in evaluations if question_set(each) in shared] or evaluations
-        if len(fitting) > 1:
+        latest = max(map(_step, fitting))  # a run that was extended stands for its newer model
+        if len(fitting := [each for each in fitting if _step(each) == latest]) > 1:
             choices = ", ".join(str(each.path) for each in fitting)
             raise UserError(f"{path} has several evaluations. Name one of: {choices}.")
         chosen += fitting
     return chosen
+
+
+def _step(evaluation: Evaluation) -> int:
+    return (evaluation.results["training"] or {}).get("step") or 0
 
 
 def _pooled(evaluations: Sequence[Evaluation]) -> list[list[Evaluation]]:

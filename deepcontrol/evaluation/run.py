@@ -23,6 +23,7 @@ from deepcontrol.metrics import answer_metrics, usable
 from deepcontrol.run_folder import RunFolder
 from deepcontrol.trajectories import as_row
 from deepcontrol_core import hub
+from deepcontrol_core.config import listed
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.records import Request, Trajectory
 from deepcontrol_core.settings import ProtocolSettings
@@ -51,11 +52,10 @@ def evaluate(
     if endpoint:
         if urlsplit(endpoint).scheme not in ("http", "https"):
             raise UserError("--endpoint takes a base URL, such as http://127.0.0.1:8000/v1.")
-        overrides = [f"rollout.concurrency={runners.ENDPOINT_CONCURRENCY}", *overrides]
+        overrides = [f"rollout.concurrency={runners.ENDPOINT_CONCURRENCY}", *listed(overrides)]
     run = None if endpoint else as_run(model)
     settings = agent_settings(str(model), overrides, config, remote=bool(endpoint))
-    sources = [questions] if isinstance(questions, str | Path) else questions
-    asked = read_datasets([str(source) for source in sources] or _validation_files(run), limit)
+    asked = read_datasets(listed(questions) or _validation_files(run), limit)
     if not endpoint:
         from deepcontrol.models import checked_model
 
@@ -84,7 +84,7 @@ def evaluate(
             raise RetrievalError(f"No episode could be run. {next(iter(failures.values()))}")
         results = {
             "name": name,
-            "training": {"recipe": recipe(run), "seed": run.settings().seed} if run else None,
+            "training": run and {"recipe": recipe(run), "seed": run.settings().seed, "step": run.model_step},
             "deepcontrol": next((found.version for found in distributions(name="deepcontrol")), None),
             **summary.scores(predictions),
             **summary.analysis(predictions),

@@ -18,6 +18,7 @@ from deepcontrol.evaluation.setup import shapes_training
 from deepcontrol.files import replace_text
 from deepcontrol.report import figures
 from deepcontrol.report.subjects import Run, Scored, read_subjects
+from deepcontrol_core.config import listed
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.folders import require_durable
 
@@ -25,13 +26,13 @@ HERE = Path(__file__).parent
 PLACES = ("model", "data.train", "retrieval.index", "retrieval.corpus", "retrieval.encoder")
 
 
-def write_report(runs: Sequence[Path], out: Path) -> Path:
+def write_report(runs: Sequence[str | Path], out: str | Path) -> Path:
     """Writes a page about these runs and evaluations; a run brings its own evaluations."""
     out = Path(out)
     if out.suffix.lower() not in (".html", ".htm") or out.is_dir():
         raise UserError(f"{out} is no name for a page. Give --out a file that ends in .html.")
     require_durable(out)
-    trained, scored = read_subjects([Path(run) for run in runs])
+    trained, scored = read_subjects([Path(run) for run in listed(runs)])
     analyses = {each.name: each.results for each in scored}
     analyses |= {f"{run.name}, late training": run.late for run in trained if run.late}
     charts = {

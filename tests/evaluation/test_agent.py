@@ -1,3 +1,4 @@
+import asyncio
 import json
 import os
 import shutil
@@ -57,6 +58,17 @@ def test_ask_searches_a_service_on_the_cluster_by_its_name(smoke_run, question, 
     finally:
         remove("test-ask")
     assert json.loads(said)["citations"] == [vars(citation) for citation in answer.citations] != []
+
+
+def test_a_temperature_near_zero_is_greedy_and_a_notebook_is_told_to_await(smoke_run, question, answer):
+    agent = deepcontrol.load_agent(smoke_run.path, "threads=1")
+
+    async def in_a_notebook():
+        with pytest.raises(UserError, match="await agent"):
+            agent.ask(question)
+        return await agent.answer(question, temperature=1e-40)
+
+    assert [turn.text for turn in asyncio.run(in_a_notebook()).turns] == [turn.text for turn in answer.turns]
 
 
 def test_a_model_that_is_behind_its_run_is_pointed_out(smoke_run, tmp_path, capsys):

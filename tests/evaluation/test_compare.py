@@ -97,3 +97,11 @@ def test_unshared_questions_are_counted_or_refused(evaluated, tmp_path):
         deepcontrol.compare([half, rest])
     with pytest.raises(UserError, match="holds no evaluation"):
         deepcontrol.compare([whole, tmp_path])
+
+
+def test_an_extended_run_stands_for_its_later_model(evaluated, tmp_path):
+    for step, known in (3, []), (5, list(TOWNS)):
+        evaluated(f"run/evaluations/{step}", known, training={"recipe": "r", "seed": 0, "step": step})
+    assert deepcontrol.compare([evaluated("base", []), tmp_path / "run"])["systems"][1]["mean"]["em"] == 1
+    with pytest.raises(UserError, match="needs two"):
+        deepcontrol.compare(str(tmp_path / "run"))

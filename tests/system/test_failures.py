@@ -76,6 +76,8 @@ def test_check_reports_recall_overlap_and_memory(ray_cluster, own_data):
         (["protocol.episode_tokens=9000"], "reads 8192 tokens"),
         (["protocol.episode_tokens=32"], "prompt alone takes"),
         (["protocol.kind=flat", "protocol.templates.prompt=<expand> {question}"], "offers <expand>"),
+        (["train.questions=1000", "train.samples=101"], "at most 100,000 episodes"),
+        (["rollout.workers=5000"], "cores, for at most"),
         (["device=cuda", "rollout.workers=99"], "GPU"),
     ],
 )

@@ -5,7 +5,7 @@ from transformers import AutoConfig
 
 from deepcontrol.models import checked_model
 from deepcontrol_core.errors import UserError
-from deepcontrol_core.settings import Settings
+from deepcontrol_core.settings import ProtocolSettings, Settings
 
 
 @pytest.mark.parametrize("family", ["mamba", "gemma2", "qwen3_next", "gpt_oss", "jamba", "bloom", "t5"])
@@ -20,3 +20,9 @@ def test_a_model_that_needs_its_own_code_is_refused_without_a_prompt(tmp_path):
     (tmp_path / "config.json").write_text('{"model_type": "mine", "auto_map": {"AutoConfig": "mine.Config"}}')
     with pytest.raises(UserError, match="custom code"):
         checked_model(str(tmp_path), Settings())
+
+
+@pytest.mark.parametrize(("episode_tokens", "warns"), [(640, True), (2048, False)])
+def test_a_budget_that_leaves_no_room_for_guidance_is_warned_of(tiny_model, capsys, episode_tokens, warns):
+    checked_model(tiny_model, Settings(protocol=ProtocolSettings(episode_tokens=episode_tokens)))
+    assert ("get no guidance" in capsys.readouterr().err) == warns

@@ -6,6 +6,7 @@ import shutil
 import signal
 import subprocess
 import sys
+from contextlib import suppress
 from statistics import fmean
 
 import psutil
@@ -194,6 +195,21 @@ def test_a_run_survives_kills_and_ends_as_an_unbroken_one(smoke_run, s3_bucket, 
     assert sorted(file.stem for file in resumed.trajectories.iterdir()) == ["step-000005", "step-000006"]
     assert episodes(resumed, 6) == episodes(smoke_run, 6)
     torch.testing.assert_close(weights(resumed.model), weights(smoke_run.model), atol=0, rtol=0)
+
+
+def test_sigterm_to_every_process_of_a_private_cluster_saves_the_run(smoke_run, tmp_path):
+    run = RunFolder(shutil.copytree(smoke_run.path, tmp_path / "run"))
+    overrides = "train.steps=999", "train.checkpoint_every=999", "train.validate_every=999"
+    command = [sys.executable, "-m", "deepcontrol", "train", "smoke", *overrides, "--out", run.path]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as driver:
+        assert any(line.startswith("Step 7/") for line in driver.stderr)
+        everyone = [psutil.Process(driver.pid), *psutil.Process(driver.pid).children(recursive=True)]
+        for process in everyone:
+            with suppress(psutil.NoSuchProcess):
+                process.terminate()
+        log = driver.stderr.read()
+    assert driver.returncode == 130 and "Traceback" not in log, log
+    assert run.checkpoints(smoke()).saved()[-1].step == run.read_metrics()[-1]["step"] >= 7
 
 
 def test_a_killed_driver_resumes_and_clears_away_its_service(smoke_run, tmp_path):
