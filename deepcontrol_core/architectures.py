@@ -19,6 +19,8 @@ def require_supported(config: Any) -> None:
     features = [feature for name, feature in UNSUPPORTED.items() if getattr(config, name, None)]
     layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
     features += [f"{layer} layers" for layer in sorted(layers)]
+    # Its layers drop the argument that says where each episode of a row ends.
+    features += ["layers that cannot take packed rows"] * (config.model_type == "nemotron")
     _refuse(config, features)
 
 

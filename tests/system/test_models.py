@@ -8,7 +8,9 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import ProtocolSettings, Settings
 
 
-@pytest.mark.parametrize("family", ["mamba", "gemma2", "qwen3_next", "gpt_oss", "jamba", "bloom", "t5"])
+@pytest.mark.parametrize(
+    "family", ["mamba", "gemma2", "qwen3_next", "gpt_oss", "jamba", "bloom", "nemotron", "t5"]
+)
 def test_other_architectures_are_refused_by_name(family, tiny_model, tmp_path):
     shutil.copytree(tiny_model, tmp_path, dirs_exist_ok=True)
     AutoConfig.for_model(family).save_pretrained(tmp_path)
