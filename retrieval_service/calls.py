@@ -1,13 +1,14 @@
 """The calls that the service answers, and their limits. Each method takes a list and answers every item."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import Field, with_config
 
 TOKEN_VARIABLE = "DEEPCONTROL_RETRIEVAL_TOKEN"
 MAX_ITEMS = 4096  # in one request
-MAX_RESULTS = 65_536  # in one response: the sum of its queries' k
+MAX_RESULTS = 65_536  # in one response: as `results_asked` counts them
 MAX_BODY_BYTES = 16 * 2**20
 MAX_DEPTH = 2048  # passages ranked for one query
 # A few fixed depths, so that queries batch together and no result depends on its batch.
@@ -18,17 +19,24 @@ QUERY_CHARACTERS = 2000
 Method = Literal["search", "retrieve", "expand", "vectors", "background_distance", "ping"]
 
 
+@with_config(extra="forbid")  # or `topk`, as /retrieve calls it, would silently give five
 @dataclass(frozen=True)
 class Search:
     query: str
     k: Annotated[int, Field(ge=0)] = 5
 
 
+@with_config(extra="forbid")
 @dataclass(frozen=True)
 class Expand:
     node: str
     query: str = ""
     limit: Annotated[int, Field(ge=0)] = 5
+
+
+def results_asked(items: Sequence[Search | Expand]) -> int:
+    """Each counts for at most `MAX_DEPTH`, so that a large number can stand for "all"."""
+    return sum(min(item.k if isinstance(item, Search) else item.limit, MAX_DEPTH) for item in items)
 
 
 def clean(query: str) -> str:

@@ -25,7 +25,7 @@ OPEN_PATHS = "/health", "/ready", "/docs", "/openapi.json"
 Items = Body(max_length=calls.MAX_ITEMS)
 DESCRIPTION = f"""Search and expand over evidence trees.
 
-A request may hold {calls.MAX_BODY_BYTES // 2**20} MiB and {calls.MAX_ITEMS:,} items, and search for
+A request may hold {calls.MAX_BODY_BYTES // 2**20} MiB and {calls.MAX_ITEMS:,} items, and ask for
 {calls.MAX_RESULTS:,} results in all. A query counts up to its first {calls.QUERY_CHARACTERS:,} characters,
 and ranks at most {calls.MAX_DEPTH:,} passages. A hit lists at most {calls.MAX_HIT_PASSAGES} of them."""
 
@@ -108,10 +108,10 @@ class RequestGuard:
         return None
 
 
-def _within_limit(searches: Sequence[Search]) -> Sequence[Search]:
-    if sum(min(search.k, calls.MAX_DEPTH) for search in searches) > calls.MAX_RESULTS:
+def _within_limit(items: Sequence[Search | Expand]) -> Sequence[Search | Expand]:
+    if calls.results_asked(items) > calls.MAX_RESULTS:
         raise UserError(f"A request may ask for {calls.MAX_RESULTS:,} results in all. Send several.")
-    return searches
+    return items
 
 
 def create_api(retriever: BatchedRetriever, probe: BatchedRetriever, token_digest: bytes | None) -> FastAPI:
@@ -151,7 +151,7 @@ def create_api(retriever: BatchedRetriever, probe: BatchedRetriever, token_diges
     @api.post("/expand")
     async def expand(expansions: Annotated[list[Expand], Items]) -> list[list[Node]]:
         """For each node, its first `limit` children, best match first."""
-        return await retriever.call("expand", expansions)
+        return await retriever.call("expand", _within_limit(expansions))
 
     @api.post("/vectors")
     async def vectors(passages: Annotated[list[str], Items]) -> list[str]:

@@ -15,7 +15,7 @@ from pydantic import TypeAdapter
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.evidence import Hit, Node
 from retrieval_service.batching import BatchedRetriever
-from retrieval_service.calls import MAX_RESULTS, TOKEN_VARIABLE, Method
+from retrieval_service.calls import MAX_RESULTS, TOKEN_VARIABLE, Method, results_asked
 
 DEADLINE = 180.0  # seconds for a call, its wait and its retries included
 RETRIES = 5  # after pauses of about 0.5, 1, 2, 4 and 8 seconds: time for a replica to restart
@@ -86,7 +86,10 @@ class ServeRetriever(RemoteRetriever):
         from ray import serve
 
         logging.getLogger("ray.serve").setLevel(logging.WARNING)
-        return serve.get_deployment_handle("Replica", self.address)
+        try:
+            return serve.get_deployment_handle("Replica", self.address)
+        except KeyError:
+            raise RetrievalError("No retrieval service has that name. `serve status` lists them.") from None
 
 
 class HttpRetriever(RemoteRetriever):
@@ -101,7 +104,7 @@ class HttpRetriever(RemoteRetriever):
         if method == "vectors":
             encoded = await self._request("POST", url, items)
             return [np.frombuffer(base64.b64decode(vector), "<f4") for vector in encoded]
-        if method == "search" and sum(item.k for item in items) > MAX_RESULTS:
+        if results_asked(items) > MAX_RESULTS:
             half = len(items) // 2
             return [*await self._attempt(method, items[:half]), *await self._attempt(method, items[half:])]
         answer = await self._request("POST", url, [vars(item) for item in items])

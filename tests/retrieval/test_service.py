@@ -15,7 +15,7 @@ from fastapi.testclient import TestClient
 
 from deepcontrol_core.errors import UserError
 from retrieval_service.app import deploy
-from retrieval_service.calls import MAX_BODY_BYTES, MAX_ITEMS, MAX_RESULTS, TOKEN_VARIABLE
+from retrieval_service.calls import MAX_BODY_BYTES, MAX_ITEMS, MAX_RESULTS, TOKEN_VARIABLE, Expand
 from retrieval_service.client import connect, open_local
 from retrieval_service.http_api import create_api
 from retrieval_service.serving import remove
@@ -134,10 +134,18 @@ def test_a_request_just_past_a_limit_is_told_the_limit(url):
         ("retrieve", {"queries": [""] * (MAX_ITEMS + 1)}, 422, "4096"),
         ("search", [*most[1:], {"query": "", "k": 17}], 422, "65,536"),
         ("retrieve", {"queries": [""] * MAX_ITEMS, "topk": 17}, 422, "65,536"),
+        ("expand", [{"node": "s0", "limit": 10**9}] * 33, 422, "65,536"),
         ("vectors", ["p" * (MAX_BODY_BYTES - 3)], 413, "16,777,216"),
     ]:
         answer = post(f"{url}/{path}", body)
         assert (answer.status_code, limit in answer.text) == (status, True)
+
+
+def test_the_client_splits_expansions_that_one_request_cannot_hold(index, url):
+    every_child = [Expand("s0", limit=10**9)] * 100
+    found = run(connect(url).call("expand", every_child))
+    assert found[0]
+    assert found == run(open_local(index).call("expand", every_child))
 
 
 def test_bad_requests_and_docs(index, ray_cluster):
@@ -147,9 +155,13 @@ def test_bad_requests_and_docs(index, ray_cluster):
         assert client.post("/search", json=[], headers={"Host": "elsewhere.invalid"}).status_code == 403
         for body in ([{"k": -1}], {}):
             assert client.post("/search", json=body).status_code == 422
+        for path, item in [("/search", {"query": "a", "topk": 9}), ("/expand", {"node": "s0", "topk": 9})]:
+            misnamed = client.post(path, json=[item])
+            assert (misnamed.status_code, "topk" in misnamed.text) == (422, True)
         as_form = client.post("/search", data={"query": "a"})  # as `curl -d` sends
         assert (as_form.status_code, "Content-Type" in as_form.text) == (422, True)
         assert (client.get("/health").status_code, client.get("/ready").status_code) == (200, 503)
+        assert "No retrieval service has that name" in client.get("/ready").text
         assert {"/retrieve", "/search", "/expand"} <= set(client.get("/openapi.json").json()["paths"])
 
 
