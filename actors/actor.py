@@ -2,8 +2,9 @@
 
 import os
 import traceback
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -29,22 +30,26 @@ def _restart_with_the_engine() -> Iterator[None]:
 
 
 def _start_worker(
-    settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None
+    settings: Settings,
+    options: EngineOptions,
+    locate_model: Callable[[], str],
+    retriever: Retriever,
+    controller: Controller | None,
 ) -> "RolloutWorker":
     # Imported here so that the driver, which only makes handles, does not wait for them.
     from actors.chat import Chat, load_tokenizer
     from actors.worker import RolloutWorker
 
+    options = replace(options, model=locate_model())
     chat = Chat(load_tokenizer(options.model), settings.protocol)
     return RolloutWorker(settings, start_engine(options), chat, retriever, controller)
 
 
 @ray.remote(num_cpus=0, max_restarts=-1, max_task_retries=8, max_concurrency=100_000)
 class RolloutActor:
-    def __init__(
-        self, settings: Settings, options: EngineOptions, retriever: Retriever, controller: Controller | None
-    ) -> None:
-        self._start = partial(_start_worker, settings, options, retriever, controller)
+    def __init__(self, settings: Settings, options: EngineOptions, *services: Any) -> None:
+        """The arguments are those of `_start_worker`."""
+        self._start = partial(_start_worker, settings, options, *services)
         # A replacement that shares its GPU waits for its first call: until then, the learner may fill it.
         waits = options.sleeps and ray.get_runtime_context().was_current_actor_reconstructed
         self._worker = None if waits else self._start()

@@ -46,44 +46,37 @@ def check(settings: Settings) -> list[str]:
 
 
 async def require_reachable(settings: Settings) -> None:
-    """The model's folder and the retriever, from every machine that may run an actor."""
+    """The retriever's address, from every machine that may run an actor."""
     from retrieval_service.client import connect
 
-    address = settings.retrieval.address
-    retriever = connect(address, deadline=REACH_SECONDS) if address else None
+    if not (address := settings.retrieval.address):
+        return
+    retriever = connect(address, deadline=REACH_SECONDS)
     if cluster.is_absent():
-        if problem := await asyncio.to_thread(_problem_here, None, retriever):
+        if problem := await asyncio.to_thread(_problem_here, retriever):
             raise UserError(problem)
         return
     import ray
 
-    folder = settings.model if Path(settings.model).is_dir() and len(ray.nodes()) > 1 else None
     nodes = [node for node in ray.nodes() if node["Alive"] and node["Resources"].get("CPU")]
-    if not (address or folder):
-        return
     look = ray.remote(num_cpus=0)(_problem_here)
-    tasks = [
-        look.options(label_selector={"ray.io/node-id": n["NodeID"]}).remote(folder, retriever) for n in nodes
-    ]
+    tasks = [look.options(label_selector={"ray.io/node-id": n["NodeID"]}).remote(retriever) for n in nodes]
     for node, problem in zip(nodes, await asyncio.gather(*tasks), strict=True):
         if problem:
-            is_loopback = address and urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1")
+            is_loopback = urlsplit(address).hostname in ("127.0.0.1", "localhost", "::1")
             hint = " A loopback URL reaches one machine only: use the service's name." * (len(nodes) > 1)
             raise UserError(f"On {node['NodeManagerAddress']}, {problem}{hint if is_loopback else ''}")
 
 
-def _problem_here(folder: str | None, retriever: Retriever | None) -> str | None:
-    async def search(retriever: Retriever) -> None:
+def _problem_here(retriever: Retriever) -> str | None:
+    async def search() -> None:
         try:
             await retriever.search("ready", 1)
         finally:
             await retriever.close()
 
-    if folder and not Path(folder).is_dir():
-        return f"the model's folder {folder} does not exist. Copy it there, or name a model on the hub."
     try:
-        if retriever:
-            asyncio.run(search(retriever))
+        asyncio.run(search())
     except (RetrievalError, UserError) as error:
         return f"retrieval.address does not answer. {error}"
     return None

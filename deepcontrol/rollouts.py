@@ -11,6 +11,7 @@ import ray
 from actors.actor import RolloutActor
 from deepcontrol.console import warn
 from deepcontrol.layout import Layout
+from deepcontrol.mirror import Mirror
 from deepcontrol.services import Job
 from deepcontrol_core.control import Controller
 from deepcontrol_core.errors import TrainingError
@@ -30,9 +31,10 @@ class Rollouts:
     ) -> None:
         """`places` has Ray's options for each worker, where they differ from the layout's."""
         self.job = job
+        model = Mirror(layout.settings.model)
         self.workers = [
             RolloutActor.options(name=f"{job.name}/rollout-{index}", **options).remote(  # type: ignore[attr-defined]
-                layout.settings, layout.engine, job.retriever, controller
+                layout.settings, layout.engine, model.here, job.retriever, controller
             )
             for index, options in enumerate(places or [layout.worker_options] * layout.workers)
         ]

@@ -18,6 +18,7 @@ from deepcontrol.inputs import Inputs
 from deepcontrol.journal import Journal
 from deepcontrol.layout import Layout
 from deepcontrol.metrics import answer_metrics, diagnose, step_metrics, usable
+from deepcontrol.mirror import Mirror
 from deepcontrol.models import export_model
 from deepcontrol.pairing import actor_places
 from deepcontrol.rollouts import Rollouts
@@ -193,7 +194,8 @@ async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Train
         async def start_learner() -> None:
             if layout.settings.rollout.colocate:
                 await trainer.rollouts.ready()  # or vLLM would count the learner's memory as its own
-            await job.call("The learner: starting", trainer.learner.start(trainer.settings))
+            model = Mirror(trainer.settings.model)
+            await job.call("The learner: starting", trainer.learner.start(trainer.settings, model.here))
 
         await asyncio.gather(job.start_retrieval(), trainer.rollouts.ready(), start_learner())
         for finding in await check.describe_data(inputs, job.retriever, check.QUICK_SAMPLE):

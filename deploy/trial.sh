@@ -2,8 +2,9 @@
 # Rehearses own-machines.yaml on one Linux computer: sudo deploy/trial.sh [COMMAND...]
 #
 # Three hosts, made of namespaces, share no folder and have no route out. This runs `ray up`, `serve deploy`,
-# a job that loses a host, and `ray down`. A COMMAND, such as bash, runs in place of the job.
-# It needs `make setup`, and Debian's openssh-server, rsync, iproute2 and curl. It takes about five minutes.
+# a job that loses a host, `evaluate` and `serve` on its model, and `ray down`. A COMMAND, such as bash, runs in
+# place of the jobs.
+# It needs `make setup`, and Debian's openssh-server, rsync, iproute2 and curl. It takes about six minutes.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 VENV=$(realpath "${VENV:-.venv}")
@@ -47,7 +48,6 @@ make_host() {  # NUMBER [ROLE]
   local home=$work/host$1/home
   mkdir -p "$home/deepcontrol" && chmod 1777 "$work/host$1"
   ln -s "$VENV" "$home/deepcontrol/.venv"
-  cp -r "$work/inputs/tiny-model" "$home/model"
   echo 'export PYTHONPATH=~/deepcontrol HF_HUB_OFFLINE=1' >"$home/.bashrc"
   [ -z "${2:-}" ] || echo "export RAY_OVERRIDE_LABELS='{\"deepcontrol/role\": \"$2\"}'" >>"$home/.bashrc"
   unshare --net --pid --mount --uts --fork --mount-proc bash -c "set -e; $(declare -f boot); boot $1" \
@@ -76,6 +76,8 @@ prepare_inputs(load_settings(Path('configs/smoke.yaml')), Path('$work/inputs'))"
   make_host $HEAD retrieval
   make_host $LEARNER
   make_host $ROLLOUT rollout
+  cp -r "$work/inputs/tiny-model" "$work/host$HEAD/home/model"
+  cp "$work/inputs/world/test.jsonl" "$work/host$HEAD/home"
   mkdir "$work/host$HEAD/home/indexes" && cp -r "$work/inputs/index" "$work/host$HEAD/home/indexes/main"
   # Nothing can be downloaded, so the hosts use this computer's environment in place of scripts/setup.sh.
   ln -s "$(type -P true)" "$work/scripts/setup.sh"
@@ -126,6 +128,25 @@ train_and_lose_a_host() {
   say "the job SUCCEEDED, and one with a wrong setting FAILED"
 }
 
+job() { timeout 300 ray job submit --working-dir . -- deepcontrol "$@" >"$work/$1.log" 2>&1 || fail "see $1.log"; }
+
+use_the_model() {  # from the one worker that is left, which has neither the model nor the index
+  local run=home/runs/trial given=(device=cpu retrieval.index=/tmp/home/indexes/main)
+  # Older weights at the same path must not be taken for the run's.
+  mkdir -p "$work/host$LEARNER/$run" && cp -r "$work/inputs/tiny-model" "$work/host$LEARNER/$run/model"
+  job evaluate "/tmp/$run" --questions /tmp/home/test.jsonl "${given[@]}"
+  find "$work/host$LEARNER/home/.cache" -name model.safetensors \
+    -exec cmp -s "$work/host$HEAD/$run/model/model.safetensors" {} \; -print | grep -q . ||
+    fail "the trained weights did not reach the worker"
+  say "evaluate has scored the head's model on a worker"
+  job serve "/tmp/$run" "${given[@]}"
+  runs $LEARNER ServeReplica || fail "the agent is not on the worker"
+  on $HEAD curl -sf http://127.0.0.1:8001/v1/chat/completions -H 'Content-Type: application/json' \
+    -d '{"messages": [{"role": "user", "content": "Who is it?"}]}' | grep -q '"citations": *\[{' ||
+    fail "the served agent cited nothing"
+  say "the served agent searches the head's index, and answers"
+}
+
 take_down() {
   kill -- "-$tunnel"
   ray down "$CONFIG" --yes >"$work/down.log" 2>&1 </dev/null || fail "ray down: see down.log"
@@ -152,6 +173,6 @@ fi
 export CONFIG=$work/cluster.yaml RAY_API_SERVER_ADDRESS=http://127.0.0.1:8265 HF_HUB_OFFLINE=1
 make_hosts
 bring_up
-if (($#)); then "$@"; else train_and_lose_a_host; fi
+if (($#)); then "$@"; else train_and_lose_a_host; use_the_model; fi
 take_down
 say PASSED

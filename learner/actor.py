@@ -3,7 +3,8 @@
 import asyncio
 import os
 import socket
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -26,13 +27,21 @@ class LearnerRank:
         )
         return address, port
 
-    def start(self, settings: Settings, rank: int, ranks: int, meeting: tuple[str, int] | None) -> None:
+    def start(
+        self,
+        settings: Settings,
+        locate_model: Callable[[], str],
+        rank: int,
+        ranks: int,
+        meeting: tuple[str, int] | None,
+    ) -> None:
         import torch
         import torch.distributed as dist
 
         from learner.learner import Learner
         from learner.ranks import Ranks
 
+        settings = replace(settings, model=locate_model())
         if settings.learner.offload and settings.device == "cuda":  # the optimiser then runs on the CPU
             torch.set_num_threads(settings.threads or max(1, (os.cpu_count() or 1) // min(ranks, 8)))
         if meeting:
@@ -63,11 +72,15 @@ class LearnerGroup:
         self._meeting = self._meeting or await self.actors[0].host.remote()
         return self._meeting
 
-    async def start(self, settings: Settings) -> None:
+    async def start(self, settings: Settings, locate_model: Callable[[], str]) -> None:
+        """Each rank calls `locate_model` for the model's name on its own machine."""
         ranks = len(self.actors)
         meeting = await self.meeting() if ranks > 1 or settings.learner.offload else None
         await asyncio.gather(
-            *(a.start.remote(settings, rank, ranks, meeting) for rank, a in enumerate(self.actors))
+            *(
+                a.start.remote(settings, locate_model, rank, ranks, meeting)
+                for rank, a in enumerate(self.actors)
+            )
         )
 
     async def call(self, method: str, *arguments: Any) -> Any:

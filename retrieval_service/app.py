@@ -66,6 +66,46 @@ class Gateway(HttpGateway):
         self.start(api, host, port)
 
 
+def index_replicas(
+    index: Path,
+    hardware: Hardware,
+    replicas: int = 1,
+    max_replicas: int | None = None,
+    threads: int | None = None,
+    alone: bool = False,
+) -> Any:
+    """On the machines that hold the index. Unless `alone`, they share those with a trainer or an agent."""
+    index, manifest = index.resolve(), read_manifest(index)
+    nodes = nodes_with(index / manifest.data)
+    cores = [int(node["Resources"].get("CPU", 0)) for node in nodes]
+    if gpus := hardware.gpus:
+        room = sum(int(node["Resources"].get("GPU", 0)) // gpus for node in nodes)
+        if room < replicas:
+            raise UserError(
+                f"The machines that hold {index} have GPUs for {room} replicas with {gpus} each, "
+                f"not for {replicas}. Ask for fewer."
+            )
+    threads = threads or min(max(max(cores) // (1 if alone else 2), 1), CORES)
+    if max_replicas is None:  # GPUs are never taken unasked
+        max_replicas = replicas if gpus else max(replicas, min(sum(cores) // max(threads, CORES), 16))
+    if not 1 <= replicas <= max_replicas:
+        raise UserError(f"Replicas must be at least 1 and at most their maximum, {max_replicas}.")
+
+    return serve.deployment(
+        Replica,
+        ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "label_selector": only_on(nodes)},
+        max_ongoing_requests=64,
+        autoscaling_config={
+            "min_replicas": replicas,
+            "max_replicas": max_replicas,
+            "target_ongoing_requests": 8,
+            "upscale_delay_s": 10,
+        },
+        max_constructor_retry_count=5,
+        **COMMON,
+    ).bind(index, manifest, hardware, threads)
+
+
 def deploy(
     index: Path,
     *,
@@ -84,37 +124,9 @@ def deploy(
     That is a URL (port 0 picks a free port), or without a port the name. The name must be free.
     `gpus` and `threads` are for each replica; `memory_gb` overrides the measured memory.
     """
-    index, manifest = index.resolve(), read_manifest(index)
-    nodes = nodes_with(index / manifest.data)
-    cores = [int(node["Resources"].get("CPU", 0)) for node in nodes]
-    if gpus:
-        room = sum(int(node["Resources"].get("GPU", 0)) // gpus for node in nodes)
-        if room < replicas:
-            raise UserError(
-                f"The machines that hold {index} have GPUs for {room} replicas with {gpus} each, "
-                f"not for {replicas}. Ask for fewer."
-            )
-    # A job's own service shares its machines with the trainer, and GPUs are never taken unasked.
-    threads = threads or min(max(max(cores) // (2 if port is None else 1), 1), CORES)
-    if max_replicas is None:
-        max_replicas = replicas if gpus else max(replicas, min(sum(cores) // max(threads, CORES), 16))
-    if not 1 <= replicas <= max_replicas:
-        raise UserError(f"Replicas must be at least 1 and at most their maximum, {max_replicas}.")
-
+    hardware = Hardware(gpus, gpu_search, memory_gb)
+    application = index_replicas(index, hardware, replicas, max_replicas, threads, alone=port is not None)
     start_serve(name)
-    application = serve.deployment(
-        Replica,
-        ray_actor_options={"num_cpus": 0, "num_gpus": gpus, "label_selector": only_on(nodes)},
-        max_ongoing_requests=64,
-        autoscaling_config={
-            "min_replicas": replicas,
-            "max_replicas": max_replicas,
-            "target_ongoing_requests": 8,
-            "upscale_delay_s": 10,
-        },
-        max_constructor_retry_count=5,
-        **COMMON,
-    ).bind(index, manifest, Hardware(gpus, gpu_search, memory_gb), threads)
     address = name
     if port is not None:
         from retrieval_service.http_api import token_for

@@ -10,28 +10,30 @@ from typing import Any
 from ray import serve
 
 from actors.engine import EngineOptions
+from deepcontrol import cluster
 from deepcontrol.agent.chat_api import TOKEN_VARIABLE, Event, create_api
 from deepcontrol.layout import cluster_layout
+from deepcontrol.mirror import Mirror
 from deepcontrol_core.errors import RetrievalError, TrainingError, UserError
 from deepcontrol_core.records import Turn
 from deepcontrol_core.settings import Settings
+from retrieval_service.app import index_replicas
+from retrieval_service.hardware import Hardware
 from retrieval_service.http_api import token_for
-from retrieval_service.serving import (
-    COMMON,
-    HttpGateway,
-    behind_gateway,
-    nodes_with,
-    only_on,
-    remove,
-    start_serve,
-)
+from retrieval_service.serving import COMMON, HttpGateway, behind_gateway, remove, start_serve
 
 
 class AgentReplica:
-    async def __init__(self, settings: Settings, engine: EngineOptions) -> None:  # type: ignore[misc]
+    async def __init__(  # type: ignore[misc]
+        self, settings: Settings, engine: EngineOptions, mirror: Mirror, index: Any
+    ) -> None:
+        """`index` is a handle on the application's own retrieval replicas, if it has any."""
         from deepcontrol.agent.local import Agent
 
-        self.agent = Agent(settings, engine)
+        model = await asyncio.to_thread(mirror.here)
+        self.agent = Agent(replace(settings, model=model), replace(engine, model=model))
+        if index and isinstance(refusal := await index.call.remote("ping", []), Exception):
+            raise refusal  # unlike a search, the ping waits for a large index however long it loads
         if settings.protocol.kind != "direct":
             await self.agent.retriever.search("ready", 1)
 
@@ -70,18 +72,18 @@ def deploy(settings: Settings, name: str = "agent", host: str = "127.0.0.1", por
     start_serve(name)
     rollout = replace(settings.rollout, workers=settings.rollout.workers or 1)
     layout = cluster_layout(replace(settings, rollout=rollout), training=False)
-    options = dict(layout.worker_options)
-    if settings.retrieval.index:  # each replica opens it itself
-        holders = only_on(nodes_with(Path(settings.retrieval.index)))
-        options["label_selector"] = options.get("label_selector", {}) | holders
+    settings, index = layout.settings, None
+    if settings.retrieval.index and not cluster.is_private():  # the machine that holds it may have no GPU
+        index = index_replicas(Path(settings.retrieval.index), Hardware())
+        settings = replace(settings, retrieval=replace(settings.retrieval, index=None, address=name))
     replicas = serve.deployment(
         AgentReplica,
         num_replicas=layout.workers,
         max_ongoing_requests=rollout.concurrency,
-        ray_actor_options=options,
+        ray_actor_options=layout.worker_options,
         max_constructor_retry_count=1,
         **COMMON,
-    ).bind(layout.settings, layout.engine)
+    ).bind(settings, layout.engine, Mirror(settings.model), index)
     gateway, url = behind_gateway(AgentGateway, replicas, name, host, port, token_digest)
     try:
         serve.run(gateway, name=name, route_prefix=None)

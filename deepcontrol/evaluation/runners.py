@@ -45,9 +45,11 @@ def choose(settings: Settings, endpoint: str | None) -> tuple[AbstractAsyncConte
 
 @asynccontextmanager
 async def _on_cluster(settings: Settings) -> AsyncIterator[Runner]:
+    from deepcontrol.check import require_reachable
     from deepcontrol.rollouts import Rollouts
     from deepcontrol.services import start_job
 
+    await require_reachable(settings)
     layout = cluster_layout(settings, training=False)
     say(f"Starting {layout.workers} rollout worker(s): {_described(layout.engine)}")
     async with start_job(settings.retrieval, settings.train.deadline) as job:

@@ -167,6 +167,24 @@ def test_the_openai_client_talks_to_the_served_agent(smoke_run, question, answer
         remove("test-agent")
 
 
+def test_on_a_cluster_the_index_gets_replicas_of_its_own(smoke_run, question, answer, monkeypatch):
+    from ray import serve
+
+    from deepcontrol.agent.app import deploy
+    from retrieval_service.serving import remove
+
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    url = deploy(standalone_settings(str(smoke_run.path), ["threads=1"]), "test-apart", port=0)
+    try:
+        assert "Replica" in serve.status().applications["test-apart"].deployments
+        client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
+        reply = client.chat.completions.create(model="", messages=[{"role": "user", "content": question}])
+        assert reply.citations == [vars(citation) for citation in answer.citations]
+        assert reply.usage.total_tokens == answer.tokens
+    finally:
+        remove("test-apart")
+
+
 def test_without_a_token_it_serves_loopback_only(monkeypatch):
     monkeypatch.delenv(TOKEN_VARIABLE, raising=False)
     assert token_for("127.0.0.1", TOKEN_VARIABLE) is None

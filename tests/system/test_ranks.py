@@ -20,7 +20,7 @@ def tensors(shards):
 @pytest.fixture(scope="module")
 def two(ray_cluster, tiny_model):
     group = LearnerGroup("test", [{}, {}])
-    asyncio.run(group.start(Settings(tiny_model, device="cpu", dtype="float32")))
+    asyncio.run(group.start(Settings(tiny_model, device="cpu", dtype="float32"), lambda: tiny_model))
     yield group
     for actor in group.actors:
         ray.kill(actor)
