@@ -22,6 +22,7 @@ from deepcontrol_core.errors import UserError
 QUIET = {
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_ENABLE_AUTO_CONNECT": "0",  # or a Serve thread that outlives our cluster starts a plain one
+    "GRPC_ENABLE_FORK_SUPPORT": "0",  # once Serve has been used, its handlers abort one new daemon in seventy
     "HF_HUB_DISABLE_TELEMETRY": "1",
     "TRANSFORMERS_VERBOSITY": "error",
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",

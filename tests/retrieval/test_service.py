@@ -148,6 +148,13 @@ def test_the_client_splits_expansions_that_one_request_cannot_hold(index, url):
     assert found == run(open_local(index).call("expand", every_child))
 
 
+def test_a_process_that_has_used_serve_can_start_another_clusters_daemons(url, capfd):
+    assert run(connect("public").search("key1", 1))
+    # As Ray starts them. gRPC's handlers log at every fork, and abort only some.
+    assert all(subprocess.run(["true"], preexec_fn=lambda: None).returncode == 0 for _ in range(20))
+    assert "fork() handlers" not in capfd.readouterr().err
+
+
 def test_bad_requests_and_docs(index, ray_cluster):
     api = create_api(open_local(index), connect("not-deployed", retries=0), None)
     with TestClient(api, base_url="http://127.0.0.1") as client:
