@@ -20,6 +20,7 @@ from actors.chat import load_tokenizer
 from actors.engine import EngineOptions, Generation, Sampling
 from actors.kv_cache import Context, PrefixCache, as_tokens, cached_attention
 from actors.transfer import Parcel
+from deepcontrol_core.kernels import speed_up_inference
 
 AttentionInterface.register("deepcontrol_cached", cached_attention)
 
@@ -58,6 +59,7 @@ class TransformersEngine:
         self.model = AutoModelForCausalLM.from_pretrained(
             options.model, dtype=options.dtype, attn_implementation="deepcontrol_cached", use_kernels=False
         ).to(options.device)
+        speed_up_inference(self.model)
         config = self.model.config
         heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
         self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads

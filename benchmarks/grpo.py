@@ -2,7 +2,7 @@
 
 TRL samples through its `rollout_func`, from our engine with its prefix cache, so only the learners differ.
 The batch is one update, which spares TRL a pass. `trl` has its default of recomputing activations, and
-`trl_no_recompute` has that turned off.
+`trl_no_recompute` has that turned off. `trl_our_kernels` is `trl` with the linear layers of our learner.
 """
 
 import asyncio
@@ -23,6 +23,7 @@ from benchmarks import workload
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings
 from learner.learner import Learner
+from learner.linear import speed_up_training
 from learner.ranks import Ranks
 
 SAMPLES = 6
@@ -37,7 +38,9 @@ def ours(settings: Settings, collect: Collect, episodes: int) -> tuple[float, fl
     return time.perf_counter() - start, norm
 
 
-def trl(settings: Settings, collect: Collect, episodes: int, recompute: bool = True) -> tuple[float, float]:
+def trl(
+    settings: Settings, collect: Collect, episodes: int, recompute: bool = True, our_kernels: bool = False
+) -> tuple[float, float]:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     from datasets import Dataset
     from transformers import TrainerCallback
@@ -89,6 +92,9 @@ def trl(settings: Settings, collect: Collect, episodes: int, recompute: bool = T
         rollout_func=rollout,
         callbacks=[clock := Clock()],
     )
+    ranks = Ranks(settings.device, settings.dtype)
+    for network in (trainer.model, trainer.ref_model) if our_kernels else ():
+        speed_up_training(network, ranks.device, ranks.dtype)
     with redirect_stdout(sys.stderr):
         trainer.train()
     # It divides advantages by the group's sample deviation, and we by the population's.
@@ -117,6 +123,7 @@ def main() -> None:
             "ours": ours,
             "trl": trl,
             "trl_no_recompute": partial(trl, recompute=False),
+            "trl_our_kernels": partial(trl, our_kernels=True),
         }
         for name, step in steps.items():
             side = sides[name] = {}

@@ -23,6 +23,7 @@ from actors.transfer import Files
 from benchmarks import workload
 from benchmarks.step_baselines import BaselineLearner
 from benchmarks.workload import Script, roll_out
+from deepcontrol_core.kernels import onednn_is_faster
 from deepcontrol_core.records import Request, Trajectory
 from deepcontrol_core.settings import Settings
 from learner.learner import Learner
@@ -31,6 +32,7 @@ from learner.ranks import Ranks
 from learner.samples import Sample
 
 BASELINES = ("packed", "padded")
+STOCK = ("packed_stock", "padded_stock")  # their learners keep torch's own kernels where ours takes oneDNN
 OTHER_ALGORITHMS: dict[str, dict[str, Any]] = {"value_head": {"critic": "shared"}, "lora": {"lora": 16}}
 
 
@@ -38,9 +40,13 @@ def matmul_peak(ranks: Ranks) -> float:
     """The FLOP/s of a large product on this device: the limit that utilisation is measured against."""
     size = 8192 if ranks.device.type == "cuda" else 2048
     matrix, seconds = torch.randn(size, size, device=ranks.device, dtype=ranks.dtype), []
+    on_onednn = ranks.device.type == "cpu" and onednn_is_faster()
+    inputs = matrix.to_mkldnn() if on_onednn else matrix
     for _ in range(6):
         start = time.perf_counter()
-        float((matrix @ matrix)[0, 0])
+        product = torch.nn.functional.linear(inputs, matrix)
+        if not on_onednn:
+            float(product[0, 0])  # waits for a GPU
         seconds.append(time.perf_counter() - start)
     return 2 * size**3 / min(seconds)
 
@@ -58,8 +64,8 @@ def useful_flops(model: Any, batch: list[Trajectory]) -> float:
 
 
 def make_learner(name: str, settings: Settings, ranks: Ranks) -> Any:
-    if name in BASELINES:
-        return BaselineLearner(settings, ranks, name == "padded")
+    if name in BASELINES + STOCK:
+        return BaselineLearner(settings, ranks, name.startswith("padded"), name in STOCK)
     return Learner(
         replace(settings, learner=replace(settings.learner, **OTHER_ALGORITHMS.get(name, {}))), ranks
     )
@@ -78,7 +84,7 @@ async def measure(
         if engine:
             await engine.load(Files([f"{settings.model}/model.safetensors"]))
         synced = time.perf_counter()
-        trajectories = await roll_out(engine, scripts, lock_step=name == "padded")
+        trajectories = await roll_out(engine, scripts, lock_step=name.startswith("padded"))
         batch = batch or trajectories  # every learner gets the same episodes, so that gradients compare
         rolled = time.perf_counter()
         metrics = learner.step(batch)
@@ -101,7 +107,7 @@ async def measure(
         gc.collect()
 
     def ratios(side: str, phase: str) -> dict[str, float]:
-        return {baseline: sides[baseline][phase] / sides[side][phase] for baseline in BASELINES}
+        return {name: sides[name][phase] / sides[side][phase] for name in names if name in BASELINES + STOCK}
 
     return {
         "ratios": ratios("ours", "step"),
@@ -151,7 +157,7 @@ async def run(arguments: argparse.Namespace, folder: str) -> dict[str, Any]:
 def main() -> None:
     parser = workload.parser_for(__doc__)
     parser.add_argument("--learner-only", action="store_true", help="Needs no engine.")
-    parser.add_argument("--also", nargs="+", choices=list(OTHER_ALGORITHMS), default=[])
+    parser.add_argument("--also", nargs="+", choices=[*OTHER_ALGORITHMS, *STOCK], default=[])
     parser.add_argument("--model", help="A folder with one model.safetensors.")
     parser.add_argument("--questions")
     parser.add_argument("overrides", nargs="*", metavar="KEY=VALUE", help="Such as retrieval.index=DIR.")

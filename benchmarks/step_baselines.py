@@ -13,6 +13,7 @@ from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings
 from learner import losses
 from learner.advantages import moments, sample_gae, whiten
+from learner.linear import speed_up_training
 from learner.networks import Critic
 from learner.packing import plan_packs
 from learner.ranks import Ranks
@@ -44,7 +45,7 @@ class Rows:
 
 
 class BaselineLearner:
-    def __init__(self, settings: Settings, ranks: Ranks, padded: bool) -> None:
+    def __init__(self, settings: Settings, ranks: Ranks, padded: bool, stock_kernels: bool) -> None:
         self.settings, self.ranks, self.padded = settings.learner, ranks, padded
         self.pack_tokens = 16384 if ranks.device.type == "cuda" else 4096  # a CPU gains nothing from more
 
@@ -54,6 +55,8 @@ class BaselineLearner:
                 settings.model, dtype=dtype, attn_implementation=attention
             )
             model.gradient_checkpointing_enable({"use_reentrant": False})
+            if not stock_kernels:
+                speed_up_training(model, ranks.device, ranks.dtype)
             return model.train().to(ranks.device)
 
         self.model, self.reference = load(torch.float32), load(ranks.dtype)

@@ -12,6 +12,7 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from deepcontrol_core.settings import LearnerSettings
+from learner.linear import speed_up_training
 
 Network = TypeVar("Network", bound=nn.Module)
 
@@ -26,6 +27,7 @@ class Ranks:
 
     def place(self, network: Network, settings: LearnerSettings) -> Network:
         """LoRA's networks share their base, which FSDP cannot shard, so each rank has all of it."""
+        speed_up_training(network, self.device, self.dtype)
         if settings.lora or (self.count == 1 and not settings.offload):
             return network.to(self.device)
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard

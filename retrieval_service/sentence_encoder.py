@@ -13,6 +13,7 @@ from safetensors.torch import load_file
 from transformers import AutoModel, AutoTokenizer
 from transformers.utils import cached_file, logging
 
+from deepcontrol_core.kernels import speed_up_inference
 from retrieval_service.manifest import IndexOptions
 
 MAX_TOKENS = 512
@@ -47,6 +48,7 @@ class SentenceEncoder:
         if missing := [key for key in loaded["missing_keys"] if not key.startswith(UNUSED)]:
             raise ValueError(f"Its weights lack {min(missing)}")
         self.model = (model.encoder if hasattr(model, "decoder") else model).to(self.device).eval()
+        speed_up_inference(self.model)
         self.dimensions: int = model.config.hidden_size
         self.batch_tokens = 1024 if on_cpu else 65_536  # on a CPU, what stays in its cache
         self.length_step = 4 if on_cpu else 32
