@@ -93,7 +93,7 @@ def trl(
         callbacks=[clock := Clock()],
     )
     ranks = Ranks(settings.device, settings.dtype)
-    for network in (trainer.model, trainer.ref_model) if our_kernels else ():
+    for network in filter(None, [trainer.model, trainer.ref_model]) if our_kernels else ():
         speed_up_training(network, ranks.device, ranks.dtype)
     with redirect_stdout(sys.stderr):
         trainer.train()

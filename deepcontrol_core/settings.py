@@ -186,7 +186,9 @@ class LearnerSettings(Section):
     )
     max_engine_weight: float = setting(2.0, "Caps the learner-to-engine importance weight.", ge=1)
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm.", gt=0)
-    pack_tokens: int | None = setting(None, "Tokens in one forward pass; by default, as many as fit.", ge=1)
+    pack_tokens: int | None = setting(
+        None, "Tokens in one forward pass; by default, as many as fit, on a CPU up to 4,096.", ge=1
+    )
     recompute: bool | None = setting(
         None, "Recompute activations, for a third more time. By default only in as many layers as must."
     )

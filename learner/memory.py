@@ -11,6 +11,7 @@ from deepcontrol_core.settings import Settings
 
 SAMPLED_SHARE = 0.25  # of a pack's tokens; about an eighth is usual
 PACK_SIZES = (16384, 8192, 4096, 2048, 1024)  # beyond the first, sharing the prompt saves nothing more
+CPU_PACK = 4096  # larger tensors come fresh from the kernel each time, which costs more than sharing saves
 USABLE = {"cuda": 0.85, "cpu": 0.4}  # on a CPU, the engine and the retriever need theirs
 USUAL_GPU = 80e9  # assumed by a driver that has none
 
@@ -76,6 +77,8 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
     counts = {None: range(layers + 1), True: [layers], False: [0]}[s.recompute]
     sizes = [size for size in PACK_SIZES if size >= longest] or [longest]
     pack = s.pack_tokens or next((size for size in sizes if activations(size, counts[0]) <= free), sizes[-1])
+    if settings.device == "cpu" and not s.pack_tokens:
+        pack = min(pack, CPU_PACK)
     recomputed = next((count for count in counts if activations(pack, count) <= free), counts[-1])
     has_warm_reference = settings.warm_start.episodes and (s.kl or s.lora)
     return Memory(

@@ -42,6 +42,11 @@ def test_only_what_memory_forces_is_recomputed(plan):
     assert (fixed.pack_tokens, fixed.recomputed) == (6000, 0)
 
 
+def test_a_cpu_keeps_its_packs_small_unless_told(plan):
+    assert plan(8, "device=cpu", room=200e9).pack_tokens == 4096
+    assert plan(8, "device=cpu", "learner.pack_tokens=6000", room=200e9).pack_tokens == 6000
+
+
 def test_the_learner_follows_the_plan(tiny_model, monkeypatch):
     settings = load_settings(None, [f"model={tiny_model}"])
     assert not any(
