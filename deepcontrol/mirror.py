@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import ray
@@ -48,12 +49,12 @@ class Mirror:
         return copy
 
     def _original(self) -> Listing:
-        return ray.get(ray.remote(_listing).options(**self._at_source()).remote(self.model))
+        return _result(ray.remote(_listing).options(**self._at_source()).remote(self.model))
 
     def _fetch(self, files: Listing, folder: Path) -> None:
         read = ray.remote(_chunks).options(**self._at_source(), _generator_backpressure_num_objects=4)
         for reference in read.remote(self.model, files):
-            name, chunk = ray.get(reference)
+            name, chunk = _result(reference)
             with (folder / name).open("ab") as file:
                 file.write(chunk)
         if not files or self._original() != files:
@@ -61,6 +62,10 @@ class Mirror:
 
     def _at_source(self) -> dict:
         return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=False)}
+
+
+def _result(reference: ray.ObjectRef) -> Any:
+    return reference.future().result()  # `ray.get` would log a warning in an async actor
 
 
 def _listing(model: str) -> Listing:

@@ -5,6 +5,7 @@ import os
 import socket
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -47,7 +48,9 @@ class LearnerRank:
         if meeting:
             on_gpu = "cuda:nccl,cpu:gloo" if settings.learner.offload else "nccl"
             backend = on_gpu if settings.device == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.TCPStore(*meeting), rank=rank, world_size=ranks)
+            # Another rank may still be copying the model.
+            store = dist.TCPStore(*meeting, timeout=timedelta(seconds=settings.train.deadline))
+            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
         self.learner = Learner(settings, Ranks(settings.device, settings.dtype))
 
     def call(self, method: str, *arguments: Any) -> Any:

@@ -85,7 +85,8 @@ def index_replicas(
                 f"The machines that hold {index} have GPUs for {room} replicas with {gpus} each, "
                 f"not for {replicas}. Ask for fewer."
             )
-    threads = threads or min(max(max(cores) // (1 if alone else 2), 1), CORES)
+    largest = max(cores) or os.cpu_count() or 1  # a head that offers none, where this runs
+    threads = threads or min(max(largest // (1 if alone else 2), 1), CORES)
     if max_replicas is None:  # GPUs are never taken unasked
         max_replicas = replicas if gpus else max(replicas, min(sum(cores) // max(threads, CORES), 16))
     if not 1 <= replicas <= max_replicas:

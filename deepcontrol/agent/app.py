@@ -20,6 +20,7 @@ from deepcontrol_core.settings import Settings
 from retrieval_service.app import index_replicas
 from retrieval_service.hardware import Hardware
 from retrieval_service.http_api import token_for
+from retrieval_service.remote import ServeRetriever
 from retrieval_service.serving import COMMON, HttpGateway, behind_gateway, remove, start_serve
 
 
@@ -30,10 +31,11 @@ class AgentReplica:
         """`index` is a handle on the application's own retrieval replicas, if it has any."""
         from deepcontrol.agent.local import Agent
 
-        model = await asyncio.to_thread(mirror.here)
-        self.agent = Agent(replace(settings, model=model), replace(engine, model=model))
         if index and isinstance(refusal := await index.call.remote("ping", []), Exception):
             raise refusal  # unlike a search, the ping waits for a large index however long it loads
+        retriever = ServeRetriever(index.app_name) if index else None
+        model = await asyncio.to_thread(mirror.here)
+        self.agent = Agent(replace(settings, model=model), replace(engine, model=model), retriever)
         if settings.protocol.kind != "direct":
             await self.agent.retriever.search("ready", 1)
 
@@ -72,10 +74,9 @@ def deploy(settings: Settings, name: str = "agent", host: str = "127.0.0.1", por
     start_serve(name)
     rollout = replace(settings.rollout, workers=settings.rollout.workers or 1)
     layout = cluster_layout(replace(settings, rollout=rollout), training=False)
-    settings, index = layout.settings, None
+    index = None
     if settings.retrieval.index and not cluster.is_private():  # the machine that holds it may have no GPU
         index = index_replicas(Path(settings.retrieval.index), Hardware())
-        settings = replace(settings, retrieval=replace(settings.retrieval, index=None, address=name))
     replicas = serve.deployment(
         AgentReplica,
         num_replicas=layout.workers,
@@ -83,14 +84,16 @@ def deploy(settings: Settings, name: str = "agent", host: str = "127.0.0.1", por
         ray_actor_options=layout.worker_options,
         max_constructor_retry_count=1,
         **COMMON,
-    ).bind(settings, layout.engine, Mirror(settings.model), index)
+    ).bind(layout.settings, layout.engine, Mirror(settings.model), index)
     gateway, url = behind_gateway(AgentGateway, replicas, name, host, port, token_digest)
     try:
         serve.run(gateway, name=name, route_prefix=None)
     except BaseException as error:
+        status = serve.status().applications.get(name)  # Serve's error names only the deployment
+        messages = "\n".join(each.message for each in status.deployments.values()) if status else ""
         remove(name)
         if not isinstance(error, RuntimeError):
             raise
-        causes = re.findall(r"(?:User|Retrieval)Error: (.*)", str(error))
+        causes = re.findall(r"(?:User|Retrieval)Error: (.*)", messages)
         raise TrainingError(f"The agent did not start. {causes[-1] if causes else error}") from error
     return f"{url}/v1"

@@ -14,6 +14,7 @@ from deepcontrol.agent.answer import Answer
 from deepcontrol.agent.source import open_retriever
 from deepcontrol.layout import plan_layout
 from deepcontrol_core.errors import RetrievalError, UserError
+from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.records import Question, Request, Turn
 from deepcontrol_core.settings import Settings
 
@@ -35,11 +36,13 @@ class _Watched:
 
 
 class Agent:
-    def __init__(self, settings: Settings, engine: EngineOptions | None = None) -> None:
+    def __init__(
+        self, settings: Settings, engine: EngineOptions | None = None, retriever: Retriever | None = None
+    ) -> None:
         self._connection = ExitStack()
         if cluster.require_for(settings.retrieval.address):
             self._connection.enter_context(cluster.connect())
-        self.retriever = open_retriever(settings.retrieval)
+        self.retriever = retriever or open_retriever(settings.retrieval)
         self.chat = Chat(load_tokenizer(settings.model), settings.protocol)
         self.engine = start_engine(engine or engine_here(settings))
         self._runner = asyncio.Runner()  # vLLM stays bound to the loop of its first request

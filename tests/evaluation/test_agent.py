@@ -22,7 +22,7 @@ from deepcontrol.agent.chat_api import TOKEN_VARIABLE, create_api
 from deepcontrol.agent.source import agent_settings, standalone_settings
 from deepcontrol.cli import app
 from deepcontrol_core.config import load_settings
-from deepcontrol_core.errors import RetrievalError, UserError
+from deepcontrol_core.errors import RetrievalError, TrainingError, UserError
 from deepcontrol_core.records import Shown, Turn
 from retrieval_service.http_api import token_for
 from tests.evaluation.scripted import read_rows
@@ -174,15 +174,25 @@ def test_on_a_cluster_the_index_gets_replicas_of_its_own(smoke_run, question, an
     from retrieval_service.serving import remove
 
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
-    url = deploy(standalone_settings(str(smoke_run.path), ["threads=1"]), "test-apart", port=0)
+    url = deploy(standalone_settings(str(smoke_run.path), ["threads=1"]), "acme/agent:7b", port=0)
     try:
-        assert "Replica" in serve.status().applications["test-apart"].deployments
+        assert "Replica" in serve.status().applications["acme/agent:7b"].deployments
         client = openai.OpenAI(base_url=url, api_key="none", max_retries=0)
         reply = client.chat.completions.create(model="", messages=[{"role": "user", "content": question}])
         assert reply.citations == [vars(citation) for citation in answer.citations]
         assert reply.usage.total_tokens == answer.tokens
     finally:
-        remove("test-apart")
+        remove("acme/agent:7b")
+
+
+def test_an_agent_that_cannot_start_says_why(smoke_run, tmp_path, monkeypatch):
+    from deepcontrol.agent.app import deploy
+
+    index = shutil.copytree(smoke_run.inputs / "index", tmp_path / "index")
+    next(index.glob("*/passages.arrow")).unlink()
+    monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
+    with pytest.raises(TrainingError, match=r"did not start.*is damaged"):
+        deploy(standalone_settings(str(smoke_run.path), [f"retrieval.index={index}"]), "test-refused", port=0)
 
 
 def test_without_a_token_it_serves_loopback_only(monkeypatch):
