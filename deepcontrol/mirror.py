@@ -6,7 +6,6 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 import ray
@@ -31,6 +30,7 @@ class Mirror:
         """The name under which this machine can load the model."""
         if not self.is_folder or self.node == ray.get_runtime_context().get_node_id():
             return self.model
+        os.environ["RAY_WARN_BLOCKING_GET_INSIDE_ASYNC"] = "0"  # an actor has nothing else to do yet
         # A folder at the same path proves nothing: it may hold the run's weights of last week.
         return self.model if _listing(self.model) == self._original() else str(self.copy())
 
@@ -49,12 +49,12 @@ class Mirror:
         return copy
 
     def _original(self) -> Listing:
-        return _result(ray.remote(_listing).options(**self._at_source()).remote(self.model))
+        return ray.get(ray.remote(_listing).options(**self._at_source()).remote(self.model))
 
     def _fetch(self, files: Listing, folder: Path) -> None:
         read = ray.remote(_chunks).options(**self._at_source(), _generator_backpressure_num_objects=4)
         for reference in read.remote(self.model, files):
-            name, chunk = _result(reference)
+            name, chunk = ray.get(reference)
             with (folder / name).open("ab") as file:
                 file.write(chunk)
         if not files or self._original() != files:
@@ -62,10 +62,6 @@ class Mirror:
 
     def _at_source(self) -> dict:
         return {"num_cpus": 0, "scheduling_strategy": NodeAffinitySchedulingStrategy(self.node, soft=False)}
-
-
-def _result(reference: ray.ObjectRef) -> Any:
-    return reference.future().result()  # `ray.get` would log a warning in an async actor
 
 
 def _listing(model: str) -> Listing:

@@ -138,6 +138,7 @@ use_the_model() {  # from the one worker that is left, which has neither the mod
   find "$work/host$LEARNER/home/.cache" -name model.safetensors \
     -exec cmp -s "$work/host$HEAD/$run/model/model.safetensors" {} \; -print | grep -q . ||
     fail "the trained weights did not reach the worker"
+  ! grep 'blocking ray.get' "$work/evaluate.log" || fail "the copy was noisy"
   say "evaluate has scored the head's model on a worker"
   job serve "/tmp/$run" "${given[@]}"
   runs $LEARNER ServeReplica || fail "the agent is not on the worker"
