@@ -58,10 +58,11 @@ file_mounts:
   ~/deepcontrol/pyproject.toml: pyproject.toml
   ~/deepcontrol/constraints.txt: constraints.txt
   ~/deepcontrol/README.md: README.md
+  ~/deepcontrol/.python-version: .python-version
 rsync_exclude: [__pycache__]
 
 setup_commands:
-  - sudo apt-get -qq update; sudo apt-get -qq -o DPkg::Lock::Timeout=600 install python3-venv python3-dev
+  - sudo apt-get -qq update; sudo apt-get -qq -o DPkg::Lock::Timeout=600 install python3-venv
   - ~/deepcontrol/deploy/setup-node.sh
 head_setup_commands: []
 

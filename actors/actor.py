@@ -35,7 +35,7 @@ def _start_worker(
     locate_model: Callable[[], str],
     retriever: Retriever,
     controller: Controller | None,
-) -> "RolloutWorker":
+) -> RolloutWorker:
     # Imported here so that the driver, which only makes handles, does not wait for them.
     from actors.chat import Chat, load_tokenizer
     from actors.worker import RolloutWorker
@@ -55,7 +55,7 @@ class RolloutActor:
         self._worker = None if waits else self._start()
 
     @property
-    def worker(self) -> "RolloutWorker":
+    def worker(self) -> "RolloutWorker":  # noqa: UP037 (Ray's pickler evaluates an actor's annotations.)
         self._worker = self._worker or self._start()
         return self._worker
 

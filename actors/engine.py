@@ -55,7 +55,7 @@ class Engine(Protocol):
     async def score(self, context: Sequence[int], continuation: Sequence[int]) -> list[float]:
         """The log-probability of each token of `continuation`, at temperature 1."""
 
-    async def load(self, parcel: "Parcel") -> None:
+    async def load(self, parcel: Parcel) -> None:
         """Takes new weights and forgets its cache. Nothing may be in flight."""
 
     async def sleep(self) -> None:

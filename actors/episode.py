@@ -1,7 +1,5 @@
 """One episode: an append-only list of token ids, grown by the policy's turns and the replies to them."""
 
-from __future__ import annotations
-
 import time
 from bisect import bisect
 from dataclasses import replace

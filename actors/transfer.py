@@ -42,7 +42,7 @@ class Shared:
     handles: bytes
 
     @classmethod
-    def of(cls, tensors: Tensors, device: torch.device, rank: int) -> "Shared":
+    def of(cls, tensors: Tensors, device: torch.device, rank: int) -> Shared:
         copies = {name: tensor.to(device, copy=True) for name, tensor in tensors}
         return cls(bytes(ForkingPickler.dumps(copies)))  # torch frees each copy when the engine drops it
 

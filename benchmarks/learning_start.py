@@ -15,7 +15,6 @@ import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import TypeVar
 
 from actors.chat import Chat, load_tokenizer
 from actors.engine import Generation
@@ -40,7 +39,6 @@ from retrieval_service.client import open_local
 from retrieval_service.local import LocalRetriever
 from retrieval_service.manifest import DEFAULT_ENCODER
 
-Option = TypeVar("Option")
 CONFIG = Path(__file__).with_name("learning.yaml")
 PEOPLE, HOPS = 500, 3
 SHAPE = {"intermediate_size": 256, "num_attention_heads": 4, "num_key_value_heads": 4, "head_dim": 16}
@@ -107,7 +105,7 @@ class Wanderer(Guide):
         fitting = [fact for fact in self.read if fact_kind(fact) == asked] or self.read
         return Action("answer", self.facts[fitting[-1]] if fitting else self.name)
 
-    def _choose(self, options: Sequence[Option]) -> Option:
+    def _choose[Option](self, options: Sequence[Option]) -> Option:
         wording = self.question.question.replace(self.name, "")
         habit = random.Random(f"{wording} {[fact_kind(fact) for fact in self.read[-1:]]} {len(options)}")
         return (habit if self.random.random() < HABIT_RATE else self.random).choice(options)

@@ -40,7 +40,7 @@ class Script:
     group: int
 
     @classmethod
-    def of(cls, episode: Trajectory) -> "Script":
+    def of(cls, episode: Trajectory) -> Script:
         tokens, turns = episode.tokens.tolist(), episode.turns
         ends = [turn.start for turn in turns[1:]] + [turns[-1].end]
         parts = [

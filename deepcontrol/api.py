@@ -19,7 +19,7 @@ def train(config: str | Path, out: str | Path, overrides: Sequence[str] = ()) ->
     return training.train(load_settings(find_config(str(config)), overrides), Path(out))
 
 
-def load_agent(model: str | Path, overrides: Sequence[str] = (), config: str | None = None) -> "Agent":
+def load_agent(model: str | Path, overrides: Sequence[str] = (), config: str | None = None) -> Agent:
     """A run's or a model's agent, in this process and without Ray."""
     cluster.prepare_environment()  # transformers and vLLM read it on import
     settings = standalone_settings(str(model), overrides, config)

@@ -82,7 +82,7 @@ def _problem_here(retriever: Retriever) -> str | None:
     return None
 
 
-def layout_and_memory(settings: Settings) -> tuple[Layout, "Memory"]:
+def layout_and_memory(settings: Settings) -> tuple[Layout, Memory]:
     from learner.memory import plan_memory, room_here
 
     layout = cluster_layout(settings)
@@ -92,7 +92,7 @@ def layout_and_memory(settings: Settings) -> tuple[Layout, "Memory"]:
     return layout, memory
 
 
-def describe_layout(layout: Layout, memory: "Memory") -> str:
+def describe_layout(layout: Layout, memory: Memory) -> str:
     settings = layout.settings
     text = (
         f"{layout.workers} rollout worker(s) on {layout.engine.kind} and {layout.ranks} learner rank(s), "

@@ -24,7 +24,7 @@ def run_demo(settings: Settings, out: Path) -> Iterator[str]:
     start = time.monotonic()
     scores: dict[str, dict[str, Any]] = {}
 
-    async def script(trainer: "Trainer") -> None:
+    async def script(trainer: Trainer) -> None:
         scores["Base"] = await trainer.validate()
         say(f"Base model: EM {scores['Base']['em']:.2f}")
         await trainer.warm_start()

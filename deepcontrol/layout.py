@@ -41,7 +41,7 @@ def plan_layout(settings: Settings, gpus: int, cores: int, training: bool = True
     if kind == "vllm" and rollout.deterministic:
         raise UserError("rollout.deterministic needs rollout.engine=transformers.")
     if kind == "vllm" and not on_gpu and not find_spec("vllm"):
-        raise UserError("vLLM is not installed. Run `make test-setup`, or set rollout.engine=transformers.")
+        raise UserError("vLLM is not installed. On a CPU, set rollout.engine=transformers.")
     if rollout.tensor_parallel > 1 and kind != "vllm":
         raise UserError("rollout.tensor_parallel needs rollout.engine=vllm.")
     colocate = on_gpu and training and _colocates(settings, gpus)

@@ -8,7 +8,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack, asynccontextmanager
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import ray
 
@@ -17,7 +17,6 @@ from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.settings import RetrievalSettings
 from retrieval_service import client
 
-Result = TypeVar("Result")
 REMOVAL_SECONDS = 15
 
 
@@ -37,7 +36,7 @@ class Job:
             retrieval.address or self.service, encoder=retrieval.encoder
         )
 
-    async def call(self, what: str, call: Awaitable[Result]) -> Result:
+    async def call[Result](self, what: str, call: Awaitable[Result]) -> Result:
         """An actor's answer, or an error that says which actor failed at what."""
         try:
             return await asyncio.wait_for(call, self.deadline)

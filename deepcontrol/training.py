@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 Script = Callable[["Trainer"], Awaitable[None]]
 
 
-async def warm_start_and_fit(trainer: "Trainer") -> None:
+async def warm_start_and_fit(trainer: Trainer) -> None:
     if not trainer.journal.progress.step:  # a checkpoint holds all that came of it
         await trainer.warm_start()
     await trainer.fit()
@@ -45,7 +45,7 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
         with cluster.connect():
             try:
                 asyncio.run(_run(settings, inputs, journal, script))
-            except (KeyboardInterrupt, asyncio.CancelledError):
+            except KeyboardInterrupt, asyncio.CancelledError:
                 then = f"resumes after step {journal.saved[-1].step}" if journal.saved else "starts at step 1"
                 say(f"Stopped. The same command {then}.")
                 raise KeyboardInterrupt from None

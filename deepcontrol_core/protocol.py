@@ -78,7 +78,7 @@ def parse_action(text: str, protocol: ProtocolSettings) -> Action:
 def _parse_expand(content: str, limit: int) -> Action:
     try:
         ids = json.loads(content)["doc_ids"]
-    except (ValueError, TypeError, KeyError, RecursionError):
+    except ValueError, TypeError, KeyError, RecursionError:
         ids = None
     if not isinstance(ids, list) or not ids or any(type(number) is not int for number in ids):
         return Action("malformed", "Expand needs a list of ids.")

@@ -1,7 +1,7 @@
 # The image for rayjob.yaml. From the repository's root: docker build -f deploy/Dockerfile -t IMAGE .
 FROM nvidia/cuda:13.0.0-devel-ubuntu24.04
-# KubeRay's health probes use wget.
-RUN apt-get update && apt-get install -y --no-install-recommends python3-venv python3-dev wget \
+# The system's Python only installs uv, which fetches Python 3.14 with its headers. KubeRay's health probes use wget.
+RUN apt-get update && apt-get install -y --no-install-recommends python3-venv wget \
     && rm -rf /var/lib/apt/lists/*
 WORKDIR /root/deepcontrol
 COPY . .

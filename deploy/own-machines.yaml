@@ -1,6 +1,6 @@
 # DeepControl on your own Linux machines. Set the addresses and the login, then from the repository's root:
 #   ray up deploy/own-machines.yaml --disable-usage-stats
-# Each machine needs sshd, rsync and the same Python (3.11 or later, with venv). docs/cluster.md has the rest.
+# Each machine needs sshd, rsync and any python3 with venv. Set-up brings Python 3.14. docs/cluster.md has the rest.
 cluster_name: deepcontrol
 auth_mode: token
 
@@ -28,6 +28,7 @@ file_mounts:
   ~/deepcontrol/pyproject.toml: pyproject.toml
   ~/deepcontrol/constraints.txt: constraints.txt
   ~/deepcontrol/README.md: README.md
+  ~/deepcontrol/.python-version: .python-version
 rsync_exclude: [__pycache__]
 
 setup_commands:

@@ -26,7 +26,7 @@ class MiniBatch:
     tokens: int  # sampled, on all ranks
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], pack_tokens: int, ranks: Ranks) -> "MiniBatch":
+    def of(cls, samples: Sequence[Sample], pack_tokens: int, ranks: Ranks) -> MiniBatch:
         plan = plan_packs(samples, pack_tokens, ranks.count)[ranks.rank :: ranks.count]
         return cls([Pack(pack, ranks.device) for pack in plan], sum(len(s.positions) for s in samples))
 

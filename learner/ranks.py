@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from contextlib import AbstractContextManager
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,8 +14,6 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from deepcontrol_core.settings import LearnerSettings
 from learner.linear import speed_up_training
 
-Network = TypeVar("Network", bound=nn.Module)
-
 
 class Ranks:
     """Sharding and offload need `torch.distributed` set up. Every rank must make the same calls."""
@@ -25,7 +23,7 @@ class Ranks:
         self.dtype: torch.dtype = getattr(torch, dtype)
         self.rank, self.count = (dist.get_rank(), dist.get_world_size()) if dist.is_initialized() else (0, 1)
 
-    def place(self, network: Network, settings: LearnerSettings) -> Network:
+    def place[Network: nn.Module](self, network: Network, settings: LearnerSettings) -> Network:
         """LoRA's networks share their base, which FSDP cannot shard, so each rank has all of it."""
         speed_up_training(network, self.device, self.dtype)
         if settings.lora or (self.count == 1 and not settings.offload):

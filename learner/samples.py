@@ -22,7 +22,7 @@ class Sample:
     as_sampled: np.ndarray  # [S]: whether each has the context that the engine saw
 
     @classmethod
-    def of(cls, trajectory: Trajectory, retold: bool = False) -> "Sample":
+    def of(cls, trajectory: Trajectory, retold: bool = False) -> Sample:
         if retold:
             trajectory = without_guidance(trajectory)
         positions = np.flatnonzero(trajectory.sampled)

@@ -3,7 +3,7 @@
 import asyncio
 from collections import deque
 from collections.abc import Awaitable, Callable, Hashable, Iterable, MutableMapping, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -11,11 +11,8 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.evidence import Hit, Node
 from retrieval_service.calls import MAX_DEPTH, Expand, Method, Search, clean
 
-Key = TypeVar("Key", bound=Hashable)
-Value = TypeVar("Value")
 
-
-def cached(
+def cached[Key: Hashable, Value](
     cache: MutableMapping[Key, Value], keys: Sequence[Key], compute: Callable[[list[Key]], Iterable[Value]]
 ) -> list[Value]:
     """A value for each key. Those that the cache lacks are computed together, each once."""

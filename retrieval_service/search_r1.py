@@ -140,6 +140,6 @@ def _pack(title: str, ids: Sequence[str], texts: Sequence[str], kind: str = "s")
 def _unpack(node: str) -> tuple[str, list[str], list[str]]:
     try:
         title, ids, texts = json.loads(node[1:])
-    except (ValueError, TypeError):
+    except ValueError, TypeError:
         raise UserError(f"{node[:40]!r} is no node of this retriever. Use an id that it returned.") from None
     return title, ids, texts

@@ -1,7 +1,5 @@
 """A source as its reader found it: a document, nested sections, and paragraphs as leaves."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass, field
 
 

@@ -25,7 +25,7 @@ class Answer:
     sampled_tokens: int
 
     @classmethod
-    def of(cls, trajectory: Trajectory) -> "Answer":
+    def of(cls, trajectory: Trajectory) -> Answer:
         """Cites the passages that were read and the summaries that hold the answer, those with it first."""
         said = [trajectory.answer] if trajectory.answer else []
         shown = [*trajectory.given, *(item for turn in trajectory.turns for item in turn.shown)]

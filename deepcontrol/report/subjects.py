@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from itertools import islice
 from math import ceil
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
@@ -20,7 +20,6 @@ from deepcontrol.run_folder import RunFolder
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import Settings
 
-Item = TypeVar("Item")
 STEPS = 24  # whose trajectories are read, spread over the run
 STEP_EPISODES = 512
 EPISODES = 1200  # in the browser, shared among the runs and evaluations
@@ -63,7 +62,7 @@ def read_subjects(paths: Sequence[Path]) -> tuple[list[Run], list[Scored]]:
     )
 
 
-def spread(items: Sequence[Item], count: int) -> list[Item]:
+def spread[Item](items: Sequence[Item], count: int) -> list[Item]:
     """At most `count` items, evenly spaced, and the last among them."""
     places = np.linspace(len(items) - 1, 0, min(count, len(items))).round().astype(int)
     return [items[place] for place in reversed(places)]

@@ -36,10 +36,10 @@ def run():
         yield runner.run
 
 
-@pytest.fixture(scope="module", params=["transformers", "vllm"])
+@pytest.fixture(scope="module", params=["transformers", pytest.param("vllm", marks=pytest.mark.vllm)])
 def worker(request, tiny_model, run):
     if request.param == "vllm" and not find_spec("vllm") and not os.environ.get("CI"):
-        pytest.skip("vLLM has no build for this platform")
+        pytest.skip("vLLM is not installed")
     on_gpu = request.param == "vllm" and torch.cuda.is_available()
     engine = start_engine(
         EngineOptions(request.param, tiny_model, 1024, "cuda" if on_gpu else "cpu", gpu_memory=0.1)

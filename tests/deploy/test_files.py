@@ -22,7 +22,8 @@ from tests.support import make_retriever
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())
 PACKAGES = PROJECT["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
-INSTALL = {*PACKAGES, "configs", "deploy", "scripts", "pyproject.toml", "constraints.txt", "README.md"}
+RECIPE = {".python-version", "pyproject.toml", "constraints.txt", "README.md"}
+INSTALL = {*PACKAGES, *RECIPE, "configs", "deploy", "scripts"}
 
 
 def read(name):

@@ -31,6 +31,7 @@ def listeners(pid):
     return {row.split()[3]: row.split()[-1] for row in table.splitlines()}
 
 
+@pytest.mark.vllm
 @pytest.mark.skipif(not CAN_RUN and not os.environ.get("CI"), reason="needs Linux, strace, iproute2 and vLLM")
 def test_it_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing(smoke_run, tmp_path):
     home, out, trace = tmp_path / "home", RunFolder(tmp_path / "run"), tmp_path / "trace"
