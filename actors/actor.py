@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 
 import ray
 
-from actors.engine import EngineDiedError, EngineOptions, start_engine
+from actors.engines.interface import EngineDiedError, EngineOptions, start_engine
 from deepcontrol_core.control import Controller
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.records import Request, Trajectory, Weights

@@ -7,7 +7,7 @@ from typing import Any
 
 import openai
 
-from actors.engine import Generation
+from actors.engines.interface import Generation
 from actors.episode import Episode, PolicyError
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.protocol import CLOSING_TAGS, is_thinking

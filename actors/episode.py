@@ -8,7 +8,7 @@ from typing import Protocol
 import numpy as np
 
 from actors.chat import Chat
-from actors.engine import Generation
+from actors.engines.interface import Generation
 from actors.view import EvidenceView, Observation
 from deepcontrol_core import protocol as language
 from deepcontrol_core.errors import RetrievalError

@@ -7,7 +7,7 @@ from statistics import fmean
 import numpy as np
 
 from actors.chat import Chat
-from actors.engine import Engine, Sampling
+from actors.engines.interface import Engine, Sampling
 from deepcontrol_core.settings import ControlSettings
 
 ALIAS_TOKENS = 32  # a longer alias is scored on its start

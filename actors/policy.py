@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from actors.engine import Engine, Generation, Sampling
+from actors.engines.interface import Engine, Generation, Sampling
 from actors.episode import Episode
 from deepcontrol_core.protocol import CLOSING_TAGS, is_thinking
 

@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from actors.chat import Chat
-from actors.engine import Generation
+from actors.engines.interface import Generation
 from actors.episode import Episode, Guide
 from actors.view import Observation
 from deepcontrol_core.evidence import Hit, Passage, Retriever, next_to_open

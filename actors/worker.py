@@ -10,12 +10,12 @@ import numpy as np
 from safetensors import safe_open
 
 from actors.chat import Chat
-from actors.engine import Engine
+from actors.engines.interface import Engine
+from actors.engines.transfer import Files, Parcel
 from actors.episode import Episode, Guide
 from actors.gold import GoldScorer
 from actors.policy import SampledPolicy
 from actors.steering import Steering
-from actors.transfer import Files, Parcel
 from deepcontrol_core.control import Controller
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.evidence import Retriever

@@ -20,21 +20,21 @@ from typing import Any
 import numpy as np
 
 from actors.chat import Chat, load_tokenizer
-from actors.engine import Engine, Generation, Sampling
+from actors.engines.interface import Engine, Generation, Sampling
+from actors.engines.transfer import Files
 from actors.episode import Episode, Guide
 from actors.gold import GoldScorer
 from actors.steering import Steering
-from actors.transfer import Files
-from benchmarks import workload
-from benchmarks.signals_record import Onlooker
+from benchmarks.learning.signals_record import Onlooker
+from benchmarks.speed import workload
 from deepcontrol_core.protocol import Action, write_action
 from deepcontrol_core.records import Question, Request, Trajectory
 from deepcontrol_core.settings import ControlSettings, ProtocolSettings, Settings, Templates
 from learner.learner import Learner
 from learner.ranks import Ranks
-from retrieval_service.build import build_index
 from retrieval_service.client import open_local
-from retrieval_service.local import LocalRetriever
+from retrieval_service.clients.local import LocalRetriever
+from retrieval_service.index.build import build_index
 
 WORDS = [f" {a}{b}{c}" for a in "bdfgklmnprstvz" for b in "aeiou" for c in "mnrx"]  # a token each
 SOURCES = 1000

@@ -21,10 +21,10 @@ from typing import Any
 
 import psutil
 
-from deepcontrol import cluster
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.cluster import connection
+from deepcontrol.runs.folder import RunFolder
 from deepcontrol.shipped import find_config
-from deepcontrol.training import train
+from deepcontrol.training.run import train
 from deepcontrol_core.config import load_settings
 
 SMALL = "train.questions=4", "data.validation_limit=2", "warm_start.epochs=4"
@@ -33,7 +33,7 @@ SMALL = "train.questions=4", "data.validation_limit=2", "warm_start.epochs=4"
 def kills(count: int, folder: Path) -> dict[str, Any]:
     import ray
 
-    from retrieval_service.app import deploy
+    from retrieval_service.server.app import deploy
 
     rng, steps = random.Random(0), 2 * count + 4
     overrides = [*SMALL, f"train.steps={steps}"]
@@ -157,7 +157,7 @@ def main() -> None:
     parser.add_argument("trial", choices=["kills", "memory", "scale"])
     parser.add_argument("--quick", action="store_true")
     arguments = parser.parse_args()
-    with tempfile.TemporaryDirectory() as folder, cluster.connect():
+    with tempfile.TemporaryDirectory() as folder, connection.connect():
         if arguments.trial == "kills":
             result = kills(4 if arguments.quick else 20, Path(folder))
         elif arguments.trial == "scale":

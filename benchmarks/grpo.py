@@ -18,8 +18,8 @@ from functools import partial
 from typing import Any
 
 from actors.chat import load_tokenizer
-from actors.transfer import Files
-from benchmarks import workload
+from actors.engines.transfer import Files
+from benchmarks.speed import workload
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings
 from learner.learner import Learner

@@ -12,7 +12,7 @@ from typing import Any
 import psutil
 import torch
 
-from benchmarks import workload
+from benchmarks.speed import workload
 from deepcontrol_core.settings import ProtocolSettings
 from learner.learner import Learner
 from learner.ranks import Ranks

@@ -11,11 +11,11 @@ import time
 import numpy as np
 import torch
 
-from benchmarks.retrieval_data import unit_vectors
+from benchmarks.retrieval.data import unit_vectors
 from deepcontrol.console import say
-from retrieval_service import gpu, nearest
 from retrieval_service.calls import DEPTHS
-from retrieval_service.hardware import Hardware
+from retrieval_service.rankers import gpu, nearest
+from retrieval_service.rankers.hardware import Hardware
 
 BATCH, DIMENSIONS, WIKI_18 = 512, 768, 21_015_324
 

@@ -12,10 +12,10 @@ import numpy as np
 
 from deepcontrol.console import progress, say
 from deepcontrol_core.questions import read_questions
-from retrieval_service.build import build_index
 from retrieval_service.calls import Search
 from retrieval_service.client import open_local
-from retrieval_service.manifest import DEFAULT_ENCODER
+from retrieval_service.index.build import build_index
+from retrieval_service.index.manifest import DEFAULT_ENCODER
 
 BACK_ENDS: dict[str, dict[str, Any]] = {
     "bm25": {"retriever": "bm25"},

@@ -15,11 +15,11 @@ from typing import Any
 
 import psutil
 
-from benchmarks.retrieval_data import corpus_queries, write_corpus, write_faiss
-from deepcontrol import cluster
+from benchmarks.retrieval.data import corpus_queries, write_corpus, write_faiss
+from deepcontrol.cluster import connection
 from deepcontrol.console import say
 from retrieval_service.client import connect
-from retrieval_service.manifest import DEFAULT_ENCODER
+from retrieval_service.index.manifest import DEFAULT_ENCODER
 
 KINDS = "bm25", "pyserini", "flat", "hnsw", "compressed"
 
@@ -43,8 +43,8 @@ def measure_build(corpus: Path, out: Path, options: list[str]) -> dict[str, floa
 
 
 def measure_service(index: Path) -> dict[str, float]:
-    from retrieval_service.app import deploy
-    from retrieval_service.serving import remove
+    from retrieval_service.server.app import deploy
+    from retrieval_service.server.deployment import remove
 
     async def search(queries: list[str]) -> None:
         await asyncio.gather(*(retriever.search(query, 5) for query in queries))
@@ -90,7 +90,7 @@ def main() -> None:
                         kind,
                     ]
                 builds[kind] = measure_build(corpus, Path(scratch, kind), options)
-            with cluster.connect():  # the first start-up includes Serve's own
+            with connection.connect():  # the first start-up includes Serve's own
                 for kind, build in builds.items():
                     figures = build | measure_service(Path(scratch, kind))
                     say(

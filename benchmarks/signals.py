@@ -25,7 +25,7 @@ from benchmarks.common import FOLDER, PAPER
 from controller import rules
 from controller.utility import effectiveness, utility
 from deepcontrol.agent.source import standalone_settings
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.control import Candidate, Situation
 from deepcontrol_core.evidence import Passage
@@ -146,8 +146,8 @@ def episode_files(arguments: argparse.Namespace, sources: list[str], others: lis
         for source in map(Path, sources):
             yield from RunFolder(source).trajectory_files() if source.is_dir() else [source]
         return
-    from benchmarks.learning_start import Start
-    from benchmarks.signals_record import record
+    from benchmarks.learning.signals_record import record
+    from benchmarks.learning.start import Start
 
     if arguments.questions:
         settings, questions = (

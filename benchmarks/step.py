@@ -18,11 +18,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from actors.engine import Engine
-from actors.transfer import Files
-from benchmarks import workload
-from benchmarks.step_baselines import BaselineLearner
-from benchmarks.workload import Script, roll_out
+from actors.engines.interface import Engine
+from actors.engines.transfer import Files
+from benchmarks.speed import workload
+from benchmarks.speed.baselines import BaselineLearner
+from benchmarks.speed.workload import Script, roll_out
 from deepcontrol_core.kernels import onednn_is_faster
 from deepcontrol_core.records import Request, Trajectory
 from deepcontrol_core.settings import Settings

@@ -16,17 +16,17 @@ import torch
 
 from actors.gold import GoldScorer
 from actors.view import EvidenceView
-from benchmarks.learning import interval
-from benchmarks.local import start_worker
+from benchmarks.learning.local import start_worker
+from benchmarks.learning.study import interval
 from benchmarks.signals import sample
 from deepcontrol.agent.source import open_retriever, standalone_settings
-from deepcontrol.layout import plan_layout
+from deepcontrol.cluster.layout import plan_layout
 from deepcontrol_core.evidence import Hit, Retriever
 from deepcontrol_core.protocol import Action, write_action
 from deepcontrol_core.records import Question
 from deepcontrol_core.scores import contains_answer, normalize
 from deepcontrol_core.settings import Settings
-from retrieval_service.summary import SENTENCE_END, summarize
+from retrieval_service.index.summary import SENTENCE_END, summarize
 
 
 class ForTheQuery:

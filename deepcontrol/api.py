@@ -4,10 +4,11 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from deepcontrol import cluster, training
 from deepcontrol.agent.source import standalone_settings
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.cluster import connection
+from deepcontrol.runs.folder import RunFolder
 from deepcontrol.shipped import find_config
+from deepcontrol.training import run as training
 from deepcontrol_core.config import load_settings
 
 if TYPE_CHECKING:
@@ -21,7 +22,7 @@ def train(config: str | Path, out: str | Path, overrides: Sequence[str] = ()) ->
 
 def load_agent(model: str | Path, overrides: Sequence[str] = (), config: str | None = None) -> Agent:
     """A run's or a model's agent, in this process and without Ray."""
-    cluster.prepare_environment()  # transformers and vLLM read it on import
+    connection.prepare_environment()  # transformers and vLLM read it on import
     settings = standalone_settings(str(model), overrides, config)
     from deepcontrol.agent.local import Agent
 

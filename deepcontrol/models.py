@@ -8,7 +8,7 @@ from safetensors import safe_open
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 
 from actors.chat import Chat, load_tokenizer
-from actors.engine import longest_context
+from actors.engines.interface import longest_context
 from actors.episode import ANSWER_TOKENS
 from deepcontrol.agent.card import write_card
 from deepcontrol.console import warn

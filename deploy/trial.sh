@@ -70,7 +70,7 @@ make_hosts() {
   { echo '127.0.0.1 localhost'; for n in 1 2 3; do echo "$(address $n) host$n"; done; } >"$work/hosts"
   python -c "
 from pathlib import Path
-from deepcontrol.inputs import prepare_inputs
+from deepcontrol.training.inputs import prepare_inputs
 from deepcontrol_core.config import load_settings
 prepare_inputs(load_settings(Path('configs/smoke.yaml')), Path('$work/inputs'))"
   make_host $HEAD retrieval

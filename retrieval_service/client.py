@@ -5,13 +5,13 @@ from pathlib import Path
 from urllib.parse import urlsplit
 
 from deepcontrol_core.errors import UserError
-from retrieval_service.batching import BatchedRetriever
 from retrieval_service.calls import TOKEN_VARIABLE
-from retrieval_service.hardware import Hardware
-from retrieval_service.local import LocalRetriever
-from retrieval_service.manifest import DEFAULT_ENCODER, read_manifest
-from retrieval_service.remote import DEADLINE, RETRIES, HttpRetriever, ServeRetriever
-from retrieval_service.search_r1 import SearchR1Retriever
+from retrieval_service.clients.batching import BatchedRetriever
+from retrieval_service.clients.local import LocalRetriever
+from retrieval_service.clients.remote import DEADLINE, RETRIES, HttpRetriever, ServeRetriever
+from retrieval_service.clients.search_r1 import SearchR1Retriever
+from retrieval_service.index.manifest import DEFAULT_ENCODER, read_manifest
+from retrieval_service.rankers.hardware import Hardware
 
 
 def connect(

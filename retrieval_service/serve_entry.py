@@ -6,10 +6,10 @@ from typing import Any, Literal
 from pydantic import BaseModel, NonNegativeInt, PositiveInt
 from ray import serve
 
-from retrieval_service import app
-from retrieval_service.hardware import Hardware
-from retrieval_service.manifest import read_manifest
-from retrieval_service.serving import QUIET
+from retrieval_service.index.manifest import read_manifest
+from retrieval_service.rankers.hardware import Hardware
+from retrieval_service.server import app
+from retrieval_service.server.deployment import QUIET
 
 
 class Arguments(BaseModel, extra="forbid"):

@@ -19,7 +19,7 @@ ROWS = [
 
 
 def make_model(folder, family="llama", seed=0, **shape):
-    from deepcontrol.tiny_model import write_tiny_model
+    from deepcontrol.demo.tiny_model import write_tiny_model
 
     write_tiny_model(folder, [text for *_, text in ROWS] * 3, seed, family, **shape)
     return str(folder)
@@ -27,8 +27,8 @@ def make_model(folder, family="llama", seed=0, **shape):
 
 def make_retriever(folder, rows=ROWS):
     """A real BM25 index, searched in this process."""
-    from retrieval_service.build import build_index
     from retrieval_service.client import open_local
+    from retrieval_service.index.build import build_index
 
     corpus = folder / "corpus.jsonl"
     records = [{"id": str(i), "title": t, "section": s, "text": x} for i, (t, s, x) in enumerate(rows)]

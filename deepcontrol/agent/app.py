@@ -9,19 +9,19 @@ from typing import Any
 
 from ray import serve
 
-from actors.engine import EngineOptions
-from deepcontrol import cluster
+from actors.engines.interface import EngineOptions
 from deepcontrol.agent.chat_api import TOKEN_VARIABLE, Event, create_api
-from deepcontrol.layout import cluster_layout
-from deepcontrol.mirror import Mirror
+from deepcontrol.cluster import connection
+from deepcontrol.cluster.layout import cluster_layout
+from deepcontrol.cluster.mirror import Mirror
 from deepcontrol_core.errors import RetrievalError, TrainingError, UserError
 from deepcontrol_core.records import Turn
 from deepcontrol_core.settings import Settings
-from retrieval_service.app import index_replicas
-from retrieval_service.hardware import Hardware
-from retrieval_service.http_api import token_for
-from retrieval_service.remote import ServeRetriever
-from retrieval_service.serving import COMMON, HttpGateway, behind_gateway, remove, start_serve
+from retrieval_service.clients.remote import ServeRetriever
+from retrieval_service.rankers.hardware import Hardware
+from retrieval_service.server.app import index_replicas
+from retrieval_service.server.deployment import COMMON, HttpGateway, behind_gateway, remove, start_serve
+from retrieval_service.server.http_api import token_for
 
 
 class AgentReplica:
@@ -75,7 +75,7 @@ def deploy(settings: Settings, name: str = "agent", host: str = "127.0.0.1", por
     rollout = replace(settings.rollout, workers=settings.rollout.workers or 1)
     layout = cluster_layout(replace(settings, rollout=rollout), training=False)
     index = None
-    if settings.retrieval.index and not cluster.is_private():  # the machine that holds it may have no GPU
+    if settings.retrieval.index and not connection.is_private():  # the machine that holds it may have no GPU
         index = index_replicas(Path(settings.retrieval.index), Hardware())
     replicas = serve.deployment(
         AgentReplica,

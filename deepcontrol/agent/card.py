@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from deepcontrol.checkpoints import FORMAT
+from deepcontrol.runs.checkpoints import FORMAT
 from deepcontrol_core.protocol import ACTIONS, CLOSING_TAGS, PROMPTS
 from deepcontrol_core.settings import ProtocolSettings, Settings
 

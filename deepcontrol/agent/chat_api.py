@@ -13,11 +13,11 @@ from fastapi.responses import JSONResponse, StreamingResponse
 from pydantic import BaseModel, Field
 
 from deepcontrol.agent.answer import Answer
-from deepcontrol.trajectories import turn_text
+from deepcontrol.runs.trajectories import turn_text
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.records import Turn
 from retrieval_service import calls
-from retrieval_service.http_api import RequestGuard
+from retrieval_service.server.http_api import RequestGuard
 
 # Not the retriever's: who may ask questions need not be allowed to read the whole corpus.
 TOKEN_VARIABLE = "DEEPCONTROL_AGENT_TOKEN"

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from actors.chat import Chat, load_tokenizer
-from actors.engine import EngineOptions, Generation, start_engine
+from actors.engines.interface import EngineOptions, Generation, start_engine
 from actors.episode import Episode, Guide, Policy
 from actors.policy import SampledPolicy
-from deepcontrol import cluster
 from deepcontrol.agent.answer import Answer
 from deepcontrol.agent.source import open_retriever
-from deepcontrol.layout import plan_layout
+from deepcontrol.cluster import connection
+from deepcontrol.cluster.layout import plan_layout
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.records import Question, Request, Turn
@@ -40,8 +40,8 @@ class Agent:
         self, settings: Settings, engine: EngineOptions | None = None, retriever: Retriever | None = None
     ) -> None:
         self._connection = ExitStack()
-        if cluster.require_for(settings.retrieval.address):
-            self._connection.enter_context(cluster.connect())
+        if connection.require_for(settings.retrieval.address):
+            self._connection.enter_context(connection.connect())
         self.retriever = retriever or open_retriever(settings.retrieval)
         self.chat = Chat(load_tokenizer(settings.model), settings.protocol)
         self.engine = start_engine(engine or engine_here(settings))

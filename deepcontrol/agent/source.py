@@ -6,19 +6,19 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from deepcontrol import cluster
 from deepcontrol.agent.card import PROTOCOL_FILE
-from deepcontrol.checkpoints import read_versioned
+from deepcontrol.cluster import connection
 from deepcontrol.console import warn
-from deepcontrol.inputs import FIXED_BY_INDEX, check_index
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.runs.checkpoints import read_versioned
+from deepcontrol.runs.folder import RunFolder
 from deepcontrol.shipped import find_config
+from deepcontrol.training.inputs import FIXED_BY_INDEX, check_index
 from deepcontrol_core import hub
 from deepcontrol_core.config import listed, load_settings
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import RetrievalSettings, Settings
 from retrieval_service import client
-from retrieval_service.batching import BatchedRetriever
+from retrieval_service.clients.batching import BatchedRetriever
 
 SOURCES = ("address", "index", "corpus")
 IN_USE = ("protocol.", "retrieval.", "rollout.", "device", "dtype", "threads", "train.deadline")
@@ -77,7 +77,7 @@ def agent_settings(
             "There is nothing to search. Add retrieval.index=DIR or retrieval.address=URL, "
             "or protocol.kind=direct to answer without retrieval."
         )
-    cluster.require_for(settings.retrieval.address)
+    connection.require_for(settings.retrieval.address)
     if folder := settings.retrieval.index:  # a cluster's processes have another working directory
         settings = replace(settings, retrieval=replace(settings.retrieval, index=str(Path(folder).resolve())))
         check_index(settings.retrieval, [key for key in FIXED_BY_INDEX if f"retrieval.{key}" in changed])

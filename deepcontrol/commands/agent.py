@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from deepcontrol import cluster
+from deepcontrol.cluster import connection
 from deepcontrol.commands.data import AsJson
 from deepcontrol.commands.serving import announce, check_address, stop_application
 from deepcontrol.commands.train import Overrides
@@ -30,7 +30,7 @@ def ask(
     if overrides and "=" not in overrides[0]:
         raise UserError(f"{overrides[0]!r} is no key=value setting. Put the whole question in quotes.")
     from deepcontrol.api import load_agent
-    from deepcontrol.trajectories import turn_text
+    from deepcontrol.runs.trajectories import turn_text
 
     with closing(load_agent(model, overrides or (), config)) as agent:
         answer = agent.ask(question, lambda turn: say(turn_text(turn.text, turn.reply)))
@@ -61,7 +61,7 @@ def serve(
     as_json: AsJson = False,
 ) -> None:
     """Serve the agent as an OpenAI-compatible chat endpoint: at RAY_ADDRESS to stay, else until Ctrl-C."""
-    cluster.prepare_environment()
+    connection.prepare_environment()
     if stop:
         return stop_application(name)
     if model is None:
@@ -71,7 +71,7 @@ def serve(
 
     check_address(host, port, TOKEN_VARIABLE)
     settings = standalone_settings(model, overrides or (), config)
-    with cluster.connect():
+    with connection.connect():
         from deepcontrol.agent.app import deploy
 
         url = deploy(settings, name, host, port)

@@ -10,7 +10,7 @@ from typing import Annotated, Literal
 import typer
 from typer import Argument, Option
 
-from deepcontrol import cluster
+from deepcontrol.cluster import connection
 from deepcontrol.commands.data import AsJson
 from deepcontrol.commands.serving import announce, check_address, stop_application
 from deepcontrol.console import printable, progress, say
@@ -53,8 +53,8 @@ def index(
     as_json: AsJson = False,
 ) -> None:
     """Turn files or folders into trees and an index. After an interruption, run it again."""
-    from retrieval_service.build import build_index
-    from retrieval_service.hardware import share_cores
+    from retrieval_service.index.build import build_index
+    from retrieval_service.rankers.hardware import share_cores
 
     share_cores()
     if faiss_index and not encoder:
@@ -78,8 +78,8 @@ def index(
         "summary_characters": summary_characters,
     }
     encodes = retriever in ("dense", "hybrid") and not faiss_index
-    distribute = encodes and (not cluster.is_private() if distribute is None else distribute)
-    with cluster.connect() if distribute else nullcontext():
+    distribute = encodes and (not connection.is_private() if distribute is None else distribute)
+    with connection.connect() if distribute else nullcontext():
         manifest = build_index(
             corpus,
             out,
@@ -141,7 +141,7 @@ def serve_retrieval(
 ) -> None:
     """Deploy the retrieval service: on the cluster at RAY_ADDRESS to stay, else here until Ctrl-C."""
     from retrieval_service.calls import TOKEN_VARIABLE
-    from retrieval_service.manifest import read_manifest
+    from retrieval_service.index.manifest import read_manifest
 
     if stop:
         return stop_application(name)
@@ -150,8 +150,8 @@ def serve_retrieval(
         raise UserError("Name the folder of the index to serve.")
     read_manifest(index)
     check_address(host, port, TOKEN_VARIABLE)
-    with cluster.connect():
-        from retrieval_service.app import deploy
+    with connection.connect():
+        from retrieval_service.server.app import deploy
 
         url = deploy(
             index,

@@ -33,7 +33,7 @@ def train(config: Config, out: Out, overrides: Overrides = None) -> None:
         raise UserError(
             "--out is a local folder. To keep the checkpoints in an object store, set train.storage."
         )
-    from deepcontrol import training
+    from deepcontrol.training import run as training
 
     say(f"The trained model is in {training.train(settings, out).model}")
 
@@ -42,7 +42,7 @@ def train(config: Config, out: Out, overrides: Overrides = None) -> None:
 def check(config: Config, overrides: Overrides = None) -> None:
     """Check the files, model, resources and retriever, without training."""
     settings = _load(config, overrides)
-    from deepcontrol.check import check
+    from deepcontrol.training.check import check
 
     print("\n".join(check(settings)))
 
@@ -54,12 +54,12 @@ def export(
     step: Annotated[int | None, typer.Option(help="By default, the best checkpoint's.")] = None,
 ) -> None:
     """Write a checkpoint's policy as a Hugging Face model."""
-    from deepcontrol.run_folder import RunFolder
+    from deepcontrol.runs.folder import RunFolder
     from deepcontrol_core.folders import require_durable
 
     require_durable(out)
     RunFolder(run).settings()  # refused before torch's slow import
-    from deepcontrol.export import export_checkpoint
+    from deepcontrol.runs.export import export_checkpoint
 
     say(f"The model of step {export_checkpoint(run, out, step)} is in {out}")
 
@@ -68,7 +68,7 @@ def export(
 def demo(overrides: Overrides = None, out: Out = Path("runs/demo")) -> None:
     """Run the whole pipeline on a generated encyclopedia."""
     settings = _load("demo", overrides)
-    from deepcontrol.demo import run_demo
+    from deepcontrol.demo.run import run_demo
 
     for paragraph in run_demo(settings, out):
         print(f"\n{paragraph}")

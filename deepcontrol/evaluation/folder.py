@@ -6,8 +6,8 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from deepcontrol.checkpoints import FORMAT, read_versioned
 from deepcontrol.files import replace_text
+from deepcontrol.runs.checkpoints import FORMAT, read_versioned
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.folders import writing_to
 

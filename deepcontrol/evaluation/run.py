@@ -8,9 +8,8 @@ from importlib.metadata import distributions
 from pathlib import Path
 from urllib.parse import urlsplit
 
-from deepcontrol import cluster
 from deepcontrol.agent.source import agent_settings, as_run
-from deepcontrol.batches import evaluation_requests
+from deepcontrol.cluster import connection
 from deepcontrol.console import progress, say, warn
 from deepcontrol.evaluation import runners, summary
 from deepcontrol.evaluation.datasets import read_datasets
@@ -18,10 +17,11 @@ from deepcontrol.evaluation.folder import IN_RUN, Evaluation, read_lines
 from deepcontrol.evaluation.outcomes import labelled_datasets, locate_answer
 from deepcontrol.evaluation.runners import Runner
 from deepcontrol.evaluation.setup import describe, digest, recipe
-from deepcontrol.inputs import indexed
-from deepcontrol.metrics import answer_metrics, usable
-from deepcontrol.run_folder import RunFolder
-from deepcontrol.trajectories import as_row
+from deepcontrol.runs.folder import RunFolder
+from deepcontrol.runs.trajectories import as_row
+from deepcontrol.training.batches import evaluation_requests
+from deepcontrol.training.inputs import indexed
+from deepcontrol.training.metrics import answer_metrics, usable
 from deepcontrol_core import hub
 from deepcontrol_core.config import listed
 from deepcontrol_core.errors import RetrievalError, UserError
@@ -48,7 +48,7 @@ def evaluate(
     `questions` are files or benchmarks' names; a run's default is its validation set. With an `endpoint`,
     `model` is the name that it serves. Episodes that keep failing are listed under `failed` in the results.
     """
-    cluster.prepare_environment()
+    connection.prepare_environment()
     if endpoint:
         if urlsplit(endpoint).scheme not in ("http", "https"):
             raise UserError("--endpoint takes a base URL, such as http://127.0.0.1:8000/v1.")
@@ -75,7 +75,7 @@ def evaluate(
             index = evaluation.path / f"index-{digest(setup['retrieval'])[:8]}"
             settings = replace(settings, retrieval=indexed(settings.retrieval, index))
             runner, needs_ray = runners.choose(settings, endpoint)
-            with cluster.connect() if needs_ray else nullcontext():
+            with connection.connect() if needs_ray else nullcontext():
                 failures = asyncio.run(_run_all(runner, pending, settings.protocol, evaluation))
         labelled = labelled_datasets(read_lines(evaluation.trajectories))
         rows = enumerate(read_lines(evaluation.trajectories), 1)

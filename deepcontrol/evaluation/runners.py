@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from importlib.metadata import version
 
 from actors.chat import Chat, load_tokenizer
-from actors.engine import EngineOptions, start_engine
+from actors.engines.interface import EngineOptions, start_engine
 from actors.episode import Episode, Guide, Policy, PolicyError
 from actors.policy import SampledPolicy
-from deepcontrol import cluster
 from deepcontrol.agent.local import engine_here
 from deepcontrol.agent.source import open_retriever
+from deepcontrol.cluster import connection
+from deepcontrol.cluster.layout import cluster_layout
 from deepcontrol.console import say
-from deepcontrol.layout import cluster_layout
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.records import Request, Trajectory
 from deepcontrol_core.settings import Settings
@@ -35,8 +35,8 @@ class Runner:
 def choose(settings: Settings, endpoint: str | None) -> tuple[AbstractAsyncContextManager[Runner], bool]:
     """The runner to start, and whether it needs Ray. One CPU worker does not repay Ray's slow start."""
     if endpoint:
-        return _at_endpoint(settings, endpoint), cluster.require_for(settings.retrieval.address)
-    if cluster.is_absent():
+        return _at_endpoint(settings, endpoint), connection.require_for(settings.retrieval.address)
+    if connection.is_absent():
         layout = cluster_layout(settings, training=False)
         if (layout.workers, layout.engine.kind) == (1, "transformers"):
             return _on_own_engine(settings), False
@@ -45,9 +45,9 @@ def choose(settings: Settings, endpoint: str | None) -> tuple[AbstractAsyncConte
 
 @asynccontextmanager
 async def _on_cluster(settings: Settings) -> AsyncIterator[Runner]:
-    from deepcontrol.check import require_reachable
-    from deepcontrol.rollouts import Rollouts
-    from deepcontrol.services import start_job
+    from deepcontrol.cluster.job import start_job
+    from deepcontrol.training.check import require_reachable
+    from deepcontrol.training.rollouts import Rollouts
 
     await require_reachable(settings)
     layout = cluster_layout(settings, training=False)

@@ -10,12 +10,12 @@ from urllib.parse import urlsplit
 
 from deepcontrol.agent.card import spelled_out
 from deepcontrol.agent.source import model_file
-from deepcontrol.inputs import INDEX_OPTIONS
-from deepcontrol.run_folder import MAY_CHANGE, RunFolder
+from deepcontrol.runs.folder import MAY_CHANGE, RunFolder
+from deepcontrol.training.inputs import INDEX_OPTIONS
 from deepcontrol_core.config import differences, from_yaml
 from deepcontrol_core.records import Question
 from deepcontrol_core.settings import RetrievalSettings, Settings
-from retrieval_service.manifest import read_manifest
+from retrieval_service.index.manifest import read_manifest
 
 MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja")
 

@@ -191,7 +191,8 @@ def _figure(**layout: Any) -> go.Figure:
 
 
 def _series(run: Run, metric: str) -> dict[str, list[float]]:
-    points = np.array([(row["step"], row[metric]) for row in run.metrics if row.get(metric) is not None])
+    known = [(row["step"], row[metric]) for row in run.metrics if row.get(metric) is not None]
+    points = np.array(known, dtype=np.float64)
     if len(points) > POINTS:
         points = np.array([window.mean(0) for window in np.array_split(points, POINTS)])
     steps, values = points.reshape(-1, 2).T

@@ -16,7 +16,7 @@ from deepcontrol.evaluation import summary
 from deepcontrol.evaluation.comparison import names
 from deepcontrol.evaluation.folder import Evaluation, Row, evaluations_in, read_lines
 from deepcontrol.evaluation.outcomes import labelled_datasets, outcome
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import Settings
 

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import regex
 
 from deepcontrol_core.scores import UNSPACED
-from retrieval_service.summary import SENTENCE_END
+from retrieval_service.index.summary import SENTENCE_END
 from retrieval_service.tree import Paragraph, Section
 
 MAX_WORDS = 300

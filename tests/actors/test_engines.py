@@ -13,9 +13,9 @@ from torch.distributed import TCPStore
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from actors.chat import Chat
-from actors.engine import EngineDiedError, EngineOptions, Sampling, start_engine
+from actors.engines.interface import EngineDiedError, EngineOptions, Sampling, start_engine
+from actors.engines.transfer import Broadcast
 from actors.gold import GoldScorer
-from actors.transfer import Broadcast
 from actors.worker import RolloutWorker
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.records import Request

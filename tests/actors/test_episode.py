@@ -8,7 +8,7 @@ import pytest
 from transformers import AutoTokenizer
 
 from actors.chat import Chat
-from actors.engine import Generation
+from actors.engines.interface import Generation
 from actors.episode import Episode, Guide
 from actors.gold import GoldScorer, gold_score
 from actors.policy import SampledPolicy
@@ -16,7 +16,7 @@ from actors.steering import Steering
 from actors.teacher import demonstrate
 from actors.view import share
 from controller.service import UtilityController
-from deepcontrol.metrics import diagnose, step_metrics
+from deepcontrol.training.metrics import diagnose, step_metrics
 from deepcontrol_core.errors import RetrievalError
 from deepcontrol_core.records import Guidance, Question, Request
 from deepcontrol_core.settings import ControlSettings, ProtocolSettings, RewardSettings

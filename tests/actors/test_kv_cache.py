@@ -2,7 +2,7 @@ import random
 
 import torch
 
-from actors.kv_cache import Context, PrefixCache, as_tokens
+from actors.engines.kv_cache import Context, PrefixCache, as_tokens
 
 
 def test_the_cache_finds_the_longest_prefix_and_keeps_its_budget():

@@ -13,8 +13,8 @@ from pathlib import Path
 import pytest
 import yaml
 
-from deepcontrol.layout import place
-from deepcontrol.machines import Machine, spare_machines
+from deepcontrol.cluster.layout import place
+from deepcontrol.cluster.machines import Machine, spare_machines
 from deepcontrol.shipped import find_config
 from deepcontrol_core.config import load_settings
 from tests.support import make_retriever
@@ -88,7 +88,7 @@ def test_the_serve_config_builds_a_service_that_answers(ray_cluster, tmp_path):
 
     from retrieval_service import serve_entry
     from retrieval_service.client import connect
-    from retrieval_service.serving import remove
+    from retrieval_service.server.deployment import remove
 
     (config,) = ServeDeploySchema.model_validate(read("deploy/retrieval.yaml")).applications
     assert config.import_path == f"{serve_entry.__name__}:build"

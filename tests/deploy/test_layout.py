@@ -2,9 +2,9 @@ import json
 
 import pytest
 
-from deepcontrol import cluster, machines
-from deepcontrol.layout import NO_ROLE, cluster_layout, place
-from deepcontrol.machines import ROLE, Machine, spare_machines
+from deepcontrol.cluster import connection, machines
+from deepcontrol.cluster.layout import NO_ROLE, cluster_layout, place
+from deepcontrol.cluster.machines import ROLE, Machine, spare_machines
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import UserError
 
@@ -127,7 +127,7 @@ def launched(ray_cluster, tmp_path, monkeypatch):
         (tmp_path / "ray_bootstrap_config.yaml").write_text(json.dumps(config))
         monkeypatch.setenv("HOME", str(tmp_path))
         assert machines.launch_config() == {}  # a private cluster is not the one in the file
-        monkeypatch.setattr(cluster, "is_private", lambda: False)
+        monkeypatch.setattr(connection, "is_private", lambda: False)
 
     if any(machine.gpus for machine in machines.running_machines()):
         pytest.skip("needs a head with no GPU")

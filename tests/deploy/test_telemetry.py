@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from deepcontrol import telemetry as module
-from deepcontrol.telemetry import require_loggers, telemetry
+from deepcontrol.runs import telemetry as module
+from deepcontrol.runs.telemetry import require_loggers, telemetry
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import UserError
 

@@ -24,7 +24,7 @@ from deepcontrol.cli import app
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import RetrievalError, TrainingError, UserError
 from deepcontrol_core.records import Shown, Turn
-from retrieval_service.http_api import token_for
+from retrieval_service.server.http_api import token_for
 from tests.evaluation.scripted import read_rows
 from tests.support import make_trajectory
 
@@ -47,8 +47,8 @@ def test_ask_shows_the_steps_and_cites_what_was_read(smoke_run, question, answer
 
 
 def test_ask_searches_a_service_on_the_cluster_by_its_name(smoke_run, question, answer):
-    from retrieval_service.app import deploy
-    from retrieval_service.serving import remove
+    from retrieval_service.server.app import deploy
+    from retrieval_service.server.deployment import remove
 
     deploy(smoke_run.inputs / "index", name="test-ask")
     try:
@@ -127,7 +127,7 @@ def test_a_model_brings_its_protocol_and_nothing_of_its_machine(tiny_model, inde
 
 def test_the_openai_client_talks_to_the_served_agent(smoke_run, question, answer, monkeypatch):
     from deepcontrol.agent.app import deploy
-    from retrieval_service.serving import remove
+    from retrieval_service.server.deployment import remove
 
     monkeypatch.setenv(TOKEN_VARIABLE, "secret")
     url = deploy(standalone_settings(str(smoke_run.path), ["threads=1"]), "test-agent", port=0)
@@ -171,7 +171,7 @@ def test_on_a_cluster_the_index_gets_replicas_of_its_own(smoke_run, question, an
     from ray import serve
 
     from deepcontrol.agent.app import deploy
-    from retrieval_service.serving import remove
+    from retrieval_service.server.deployment import remove
 
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     url = deploy(standalone_settings(str(smoke_run.path), ["threads=1"]), "acme/agent:7b", port=0)

@@ -9,11 +9,11 @@ from importlib.metadata import version
 import pytest
 from typer.testing import CliRunner
 
-from deepcontrol import cluster
 from deepcontrol.agent.source import agent_settings
 from deepcontrol.cli import app
-from deepcontrol.inputs import prepare_inputs
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.cluster import connection
+from deepcontrol.runs.folder import RunFolder
+from deepcontrol.training.inputs import prepare_inputs
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import UserError
 
@@ -26,10 +26,10 @@ finally:
     print(*{"ray", "torch", "transformers", "scipy.stats"} & set(sys.modules))
 """
 TWO_CLUSTERS = """
-from deepcontrol import cluster
+from deepcontrol.cluster import connection
 for _ in range(2):
-    with cluster.connect():
-        from retrieval_service.serving import remove, start_serve
+    with connection.connect():
+        from retrieval_service.server.deployment import remove, start_serve
         assert not remove("none")
         start_serve("none")
 """
@@ -64,7 +64,7 @@ def test_a_mistake_is_named_without_slow_imports(command, message, tmp_path, mon
 
 @pytest.mark.parametrize("command", ["serve", "serve-retrieval"])
 def test_a_busy_port_is_refused_before_ray_starts(command, index, monkeypatch):
-    monkeypatch.delattr(cluster, "connect")
+    monkeypatch.delattr(connection, "connect")
     with socket.create_server(("127.0.0.1", 0)) as busy, pytest.raises(UserError, match="Cannot listen"):
         invoke(command, index.partition("=")[2], "--port", busy.getsockname()[1])
 

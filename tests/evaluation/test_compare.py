@@ -9,7 +9,7 @@ import deepcontrol
 from deepcontrol.cli import app
 from deepcontrol.evaluation.setup import recipe
 from deepcontrol.evaluation.statistics import estimate, mean_estimate, paired_difference
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import UserError
 from tests.evaluation.scripted import QUESTIONS, TOWNS, write_rows

@@ -9,7 +9,7 @@ from typer.testing import CliRunner
 import deepcontrol
 from deepcontrol.cli import app
 from deepcontrol.evaluation.datasets import read_datasets
-from deepcontrol.inputs import _read
+from deepcontrol.training.inputs import _read
 from deepcontrol_core.errors import RetrievalError, UserError
 from tests.evaluation.scripted import OPEN, QUESTIONS, playing, read_rows, reader, write_rows
 
@@ -43,8 +43,8 @@ def test_with_no_cluster_it_runs_here_and_scores_the_same(smoke_run, tmp_path, m
     on_cluster = smoke_run.read_metrics()[-1]
     validation = _read([str(smoke_run.inputs / "world" / "test.jsonl")], 16)
     file = write_rows(tmp_path / "questions.jsonl", [vars(q) | {"data_source": "all"} for q in validation])
-    monkeypatch.setattr("deepcontrol.cluster.is_absent", lambda: True)
-    monkeypatch.delattr("deepcontrol.cluster.connect")
+    monkeypatch.setattr("deepcontrol.cluster.connection.is_absent", lambda: True)
+    monkeypatch.delattr("deepcontrol.cluster.connection.connect")
     here = deepcontrol.evaluate(smoke_run.path, [file], ["device=cpu"], out=tmp_path / "out").results["mean"]
     assert here["f1"]["value"] == pytest.approx(on_cluster["validation_f1"])
     assert here["tokens"] == pytest.approx(on_cluster["validation_tokens"])
@@ -108,7 +108,7 @@ def test_failures_are_retried_then_reported_and_run_again(endpoint, index, quest
 def test_an_episode_that_the_retriever_failed_is_not_scored(
     endpoint, index, questions, tmp_path, monkeypatch
 ):
-    from retrieval_service.local import LocalRetriever
+    from retrieval_service.clients.local import LocalRetriever
 
     search = LocalRetriever.search
 

@@ -7,7 +7,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import deepcontrol
 from deepcontrol.report import subjects
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.errors import UserError
 from tests.evaluation.scripted import MARKUP, QUESTIONS, read_rows, write_rows
 

@@ -27,7 +27,7 @@ def test_a_step_equals_the_cpus(tiny_model, options, dtype, tolerance):
 
 def test_exact_search_equals_numpys():
     pytest.importorskip("faiss")
-    from retrieval_service.gpu import TorchSearch
+    from retrieval_service.rankers.gpu import TorchSearch
 
     vectors = np.random.default_rng(0).standard_normal((50_000, 64), np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
@@ -50,7 +50,7 @@ def test_exact_search_equals_numpys():
 )
 def test_a_run_on_vllm_keeps_its_engines_in_step(ray_cluster, tmp_path, capsys, gpus, overrides):
     from deepcontrol.shipped import find_config
-    from deepcontrol.training import train
+    from deepcontrol.training.run import train
     from deepcontrol_core.config import load_settings
 
     if gpus > GPUS:

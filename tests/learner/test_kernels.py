@@ -5,8 +5,8 @@ import asyncio
 import pytest
 import torch
 
-from actors.engine import EngineOptions, Sampling
-from actors.transformers_engine import TransformersEngine
+from actors.engines.interface import EngineOptions, Sampling
+from actors.engines.transformers_engine import TransformersEngine
 from deepcontrol_core import kernels
 from deepcontrol_core.settings import LearnerSettings, Settings
 from learner.learner import Learner

@@ -3,8 +3,8 @@ import random
 
 import pytest
 
-from retrieval_service import build
 from retrieval_service.client import open_local
+from retrieval_service.index import build
 
 
 @pytest.fixture(scope="session")

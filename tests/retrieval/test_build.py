@@ -11,13 +11,14 @@ import numpy as np
 import pytest
 
 from deepcontrol_core.errors import UserError
-from retrieval_service import bm25, encode, gpu, nearest
-from retrieval_service.build import build_index, corpus_changed
 from retrieval_service.client import open_local
-from retrieval_service.dense import PROBE_TEXT
-from retrieval_service.encoders import HashedWords
-from retrieval_service.hardware import Hardware, check_memory
-from retrieval_service.manifest import IndexOptions, Manifest, read_manifest
+from retrieval_service.index import build_vectors as encode
+from retrieval_service.index.build import build_index, corpus_changed
+from retrieval_service.index.manifest import IndexOptions, Manifest, read_manifest
+from retrieval_service.rankers import bm25, gpu, nearest
+from retrieval_service.rankers.dense import PROBE_TEXT
+from retrieval_service.rankers.encoders import HashedWords
+from retrieval_service.rankers.hardware import Hardware, check_memory
 
 
 def vectors_of(index):

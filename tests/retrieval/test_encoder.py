@@ -11,8 +11,8 @@ from transformers import AutoTokenizer, BertConfig, BertModel, T5Config, T5Encod
 
 from deepcontrol_core.errors import UserError
 from retrieval_service.client import open_local
-from retrieval_service.encoders import load_encoder
-from retrieval_service.manifest import DEFAULT_ENCODER, IndexOptions
+from retrieval_service.index.manifest import DEFAULT_ENCODER, IndexOptions
+from retrieval_service.rankers.encoders import load_encoder
 from retrieval_service.tree import Paragraph, Section
 
 TEXTS = ["A cat.", "Bees gather nectar from flowers.", "A dog ran.", "long " * 600]

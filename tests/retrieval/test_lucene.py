@@ -8,10 +8,10 @@ from contextlib import contextmanager
 import pytest
 
 from deepcontrol_core.errors import UserError
-from retrieval_service import lucene
-from retrieval_service.build import build_index
 from retrieval_service.calls import Search
 from retrieval_service.client import connect, open_local
+from retrieval_service.index.build import build_index
+from retrieval_service.rankers import lucene
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -40,8 +40,8 @@ def test_lucene_scores_as_the_embedded_engine_does(corpus, make_index, capfd):
 
 
 def test_an_interrupted_lucene_build_resumes_and_is_served(ray_cluster, corpus, tmp_path, monkeypatch):
-    from retrieval_service.app import deploy
-    from retrieval_service.serving import remove
+    from retrieval_service.server.app import deploy
+    from retrieval_service.server.deployment import remove
 
     monkeypatch.setattr(lucene, "STEP", 200)
     counts = []

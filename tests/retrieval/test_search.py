@@ -13,12 +13,13 @@ import numpy as np
 import pytest
 
 from deepcontrol_core.errors import UserError
-from retrieval_service import bm25, store
 from retrieval_service.calls import MAX_DEPTH, MAX_HIT_PASSAGES, QUERY_CHARACTERS, Search
 from retrieval_service.client import open_local
-from retrieval_service.encoders import background_distance
-from retrieval_service.ranking import fuse
-from retrieval_service.summary import summarize
+from retrieval_service.index import store
+from retrieval_service.index.summary import summarize
+from retrieval_service.rankers import bm25
+from retrieval_service.rankers.encoders import background_distance
+from retrieval_service.rankers.ranking import fuse
 from retrieval_service.tree import Paragraph, Section
 
 every_retriever = pytest.mark.parametrize("retriever", ["bm25", "dense", "hybrid"])
@@ -190,7 +191,8 @@ def test_vectors_on_demand_equal_stored_ones(corpus, make_index):
 def test_a_bm25_index_is_built_and_searched_without_torch_faiss_or_ray(corpus, tmp_path):
     script = """
 import asyncio, pathlib, sys
-from retrieval_service import build, client
+from retrieval_service.index import build
+from retrieval_service import client
 corpus, out = map(pathlib.Path, sys.argv[1:])
 build.build_index([corpus], out)
 hits = asyncio.run(client.open_local(out).search("key4", 1))

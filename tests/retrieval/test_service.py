@@ -14,11 +14,11 @@ import requests
 from fastapi.testclient import TestClient
 
 from deepcontrol_core.errors import UserError
-from retrieval_service.app import deploy
 from retrieval_service.calls import MAX_BODY_BYTES, MAX_ITEMS, MAX_RESULTS, TOKEN_VARIABLE, Expand
 from retrieval_service.client import connect, open_local
-from retrieval_service.http_api import create_api
-from retrieval_service.serving import remove
+from retrieval_service.server.app import deploy
+from retrieval_service.server.deployment import remove
+from retrieval_service.server.http_api import create_api
 
 TOKEN = {"Authorization": "Bearer sesame"}
 

@@ -12,9 +12,9 @@ from pathlib import Path
 def run_on_pretend_gpus(out):
     import torch
 
-    from deepcontrol import check
     from deepcontrol.shipped import find_config
-    from deepcontrol.training import train
+    from deepcontrol.training import check
+    from deepcontrol.training.run import train
     from deepcontrol_core.config import load_settings
 
     def on_cpu(settings, planned=check.cluster_layout):

@@ -9,9 +9,10 @@ from dataclasses import replace
 
 import pytest
 
-from deepcontrol import check, cluster
-from deepcontrol.rollouts import Rollouts
-from deepcontrol.services import Job
+from deepcontrol.cluster import connection
+from deepcontrol.cluster.job import Job
+from deepcontrol.training import check
+from deepcontrol.training.rollouts import Rollouts
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.records import Request
@@ -38,7 +39,7 @@ class FlakyRollouts(Rollouts):
 
 
 def test_a_failing_retriever_pauses_the_job_and_then_ends_it(monkeypatch):
-    monkeypatch.setattr("deepcontrol.rollouts.PAUSE_SECONDS", 0.01)
+    monkeypatch.setattr("deepcontrol.training.rollouts.PAUSE_SECONDS", 0.01)
     requests = [Request(QUESTION)] * 8
     rollouts = FlakyRollouts(8, 5, 1)
     ends = [trajectory.end for trajectory in asyncio.run(rollouts.run_patiently(requests, patience=60))]
@@ -87,8 +88,8 @@ def test_check_names_the_mistake(ray_cluster, own_data, overrides, message):
 
 
 def test_without_a_cluster_check_starts_none(own_data, monkeypatch):
-    monkeypatch.setattr(cluster, "is_absent", lambda: True)
-    monkeypatch.delattr(cluster, "connect")
+    monkeypatch.setattr(connection, "is_absent", lambda: True)
+    monkeypatch.delattr(connection, "connect")
     assert "1 rollout worker(s) on transformers" in check.check(load_settings(None, own_data))[0]
     with pytest.raises(UserError, match="needs a running cluster"):
         check.check(load_settings(None, [*own_data, "retrieval.index=null", "retrieval.address=wiki"]))

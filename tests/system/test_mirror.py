@@ -5,7 +5,7 @@ import os
 import pytest
 import ray
 
-from deepcontrol.mirror import CHUNK_BYTES, Mirror
+from deepcontrol.cluster.mirror import CHUNK_BYTES, Mirror
 from deepcontrol_core.errors import UserError
 
 

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 import psutil
 import pytest
 
-from deepcontrol import cluster
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.cluster import connection
+from deepcontrol.runs.folder import RunFolder
 
 CAN_RUN = all(map(shutil.which, ("strace", "unshare", "ip"))) and find_spec("vllm")
 # An outward-looking interface, so that whatever would pick one can.
@@ -38,7 +38,7 @@ def test_it_stays_on_loopback_and_ctrl_c_saves_and_leaves_nothing(smoke_run, tmp
     home.mkdir()
     shutil.copytree(smoke_run.path, out.path)
     environment = {
-        k: v for k, v in os.environ.items() if not k.startswith("RAY_") and k not in cluster.LOOPBACK
+        k: v for k, v in os.environ.items() if not k.startswith("RAY_") and k not in connection.LOOPBACK
     }
     overrides = (
         "rollout.engine=vllm",

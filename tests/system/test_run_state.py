@@ -9,12 +9,12 @@ import numpy as np
 import pytest
 
 from controller.schedule import Schedule
-from deepcontrol.batches import step_requests
-from deepcontrol.checkpoints import Checkpoints, Progress
-from deepcontrol.inputs import Inputs, forget_outdated, indexed
-from deepcontrol.journal import Journal, has_collapsed
-from deepcontrol.run_folder import RunFolder
-from deepcontrol.world import write_world
+from deepcontrol.demo.world import write_world
+from deepcontrol.runs.checkpoints import Checkpoints, Progress
+from deepcontrol.runs.folder import RunFolder
+from deepcontrol.runs.journal import Journal, has_collapsed
+from deepcontrol.training.batches import step_requests
+from deepcontrol.training.inputs import Inputs, forget_outdated, indexed
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.questions import read_questions

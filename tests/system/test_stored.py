@@ -5,9 +5,9 @@ import shutil
 from pathlib import Path
 
 from deepcontrol.evaluation.setup import digest, recipe
-from deepcontrol.export import export_checkpoint
-from deepcontrol.run_folder import RunFolder
-from deepcontrol.training import train
+from deepcontrol.runs.export import export_checkpoint
+from deepcontrol.runs.folder import RunFolder
+from deepcontrol.training.run import train
 from deepcontrol_core.config import load_settings
 
 ARCHIVE = Path(__file__).with_name("format-1.tar.xz")

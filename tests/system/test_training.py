@@ -17,11 +17,11 @@ from ray import serve
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from deepcontrol.demo import run_demo
-from deepcontrol.export import export_checkpoint
-from deepcontrol.run_folder import RunFolder
+from deepcontrol.demo.run import run_demo
+from deepcontrol.runs.export import export_checkpoint
+from deepcontrol.runs.folder import RunFolder
 from deepcontrol.shipped import find_config
-from deepcontrol.training import train
+from deepcontrol.training.run import train
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import TrainingError, UserError
 
@@ -79,7 +79,7 @@ def test_the_smoke_run_leaves_metrics_checkpoints_and_a_model(smoke_run, tmp_pat
 
 def test_a_finished_run_is_left_as_it_is_without_a_cluster(smoke_run, tmp_path, monkeypatch, capsys):
     run = RunFolder(shutil.copytree(smoke_run.path, tmp_path / "run"))
-    monkeypatch.delattr("deepcontrol.cluster.connect")
+    monkeypatch.delattr("deepcontrol.cluster.connection.connect")
     train(smoke(), run.path)
     assert "has finished its 6 steps" in capsys.readouterr().err
     with pytest.raises(UserError, match="not a finished index"):

@@ -1,0 +1,1 @@
+"""The inference engines, and how new weights reach them."""

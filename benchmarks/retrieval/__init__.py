@@ -1,0 +1,1 @@
+"""The retrieval service benchmark, its baseline and its generated data."""

@@ -1,0 +1,1 @@
+"""The workload and the baselines that the speed benchmarks share."""

@@ -1,0 +1,1 @@
+"""The demo, its generated encyclopedia, and a tiny random model for tests."""

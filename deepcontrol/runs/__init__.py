@@ -1,0 +1,1 @@
+"""What a run stores: its folder, journal, checkpoints, exported models and telemetry."""

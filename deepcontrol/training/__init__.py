@@ -1,0 +1,1 @@
+"""A training run: its inputs, its checks, the loop, and what the loop calls."""

@@ -1,0 +1,120 @@
+"""The pool of rollout workers, as the driver sees it."""
+
+import asyncio
+import time
+from collections.abc import Callable, Sequence
+from itertools import groupby
+from typing import Any
+
+import ray
+
+from actors.actor import RolloutActor
+from deepcontrol.cluster.job import Job
+from deepcontrol.cluster.layout import Layout
+from deepcontrol.cluster.mirror import Mirror
+from deepcontrol.console import warn
+from deepcontrol_core.control import Controller
+from deepcontrol_core.errors import TrainingError
+from deepcontrol_core.records import Request, Trajectory, Weights
+
+MAX_FAILED_SHARE = 0.25  # of a step's episodes; up to here, those that the retriever failed are just dropped
+PAUSE_SECONDS = 10
+
+
+class Rollouts:
+    def __init__(
+        self,
+        job: Job,
+        layout: Layout,
+        controller: Controller | None = None,
+        places: Sequence[dict[str, Any]] = (),
+    ) -> None:
+        """`places` has Ray's options for each worker, where they differ from the layout's."""
+        self.job = job
+        model = Mirror(layout.settings.model)
+        self.workers = [
+            RolloutActor.options(name=f"{job.name}/rollout-{index}", **options).remote(  # type: ignore[attr-defined]
+                layout.settings, layout.engine, model.here, job.retriever, controller
+            )
+            for index, options in enumerate(places or [layout.worker_options] * layout.workers)
+        ]
+        job.actors += self.workers
+        self.version = 0
+        self._weights: list[ray.ObjectRef] = []
+        self._busy = [0] * layout.workers
+        self._capacity = layout.settings.rollout.concurrency
+        self._freed = asyncio.Condition()
+
+    async def ready(self) -> None:
+        await self._on_all("starting", lambda worker: worker.load.remote([]))
+
+    async def publish(self, version: int, weights: ray.ObjectRef, delivered: bool = False) -> None:
+        """Returns when every worker has loaded the weights and verified them."""
+        if not delivered:
+            await self._on_all("loading weights", lambda worker: worker.load.remote([weights]))
+        self.version, self._weights = version, [weights]
+
+    async def deliver(self, header: Weights, parcels: Sequence[Any]) -> None:
+        """Gives each worker its parcel of the weights that are about to be published."""
+        own = dict(zip(self.workers, parcels, strict=True))
+        await self._on_all("receiving weights", lambda worker: worker.receive.remote(header, own[worker]))
+
+    async def sleep(self) -> None:
+        await self._on_all("going to sleep", lambda worker: worker.sleep.remote())
+
+    async def run(
+        self, requests: Sequence[Request], done: Callable[[Trajectory], None] = lambda trajectory: None
+    ) -> list[Trajectory]:
+        """One trajectory for each request, in order. `done` sees each as it finishes."""
+        return await self._spread(requests, lambda worker, r: worker.run.remote(r, self._weights), done)
+
+    async def run_patiently(self, requests: Sequence[Request], patience: float) -> list[Trajectory]:
+        """As `run`, but while the retriever fails most episodes, pauses and runs those again."""
+        trajectories, give_up = await self.run(requests), time.monotonic() + patience
+        while True:
+            failed = [i for i, trajectory in enumerate(trajectories) if trajectory.end == "retrieval_failed"]
+            if len(failed) <= MAX_FAILED_SHARE * len(requests):
+                return trajectories
+            problem = f"The retriever failed {len(failed)} of {len(requests)} episodes"
+            if time.monotonic() >= give_up:
+                raise TrainingError(f"{problem}, and was not back within {patience:g} s (train.patience).")
+            warn(f"{problem}. Waiting for it.")
+            await asyncio.sleep(min(PAUSE_SECONDS, patience))
+            for index, trajectory in zip(failed, await self.run([requests[i] for i in failed]), strict=True):
+                trajectories[index] = trajectory
+
+    async def demonstrate(self, requests: Sequence[Request]) -> list[Trajectory]:
+        """Scripted episodes, for those requests where the teacher finds the evidence."""
+        results = await self._spread(requests, lambda worker, r: worker.demonstrate.remote(r), lambda _: None)
+        return [trajectory for trajectory in results if trajectory]
+
+    async def _on_all(self, phase: str, call: Callable[[Any], Any]) -> None:
+        calls = (self.job.call(f"Rollout worker {i}: {phase}", call(w)) for i, w in enumerate(self.workers))
+        await asyncio.gather(*calls)
+
+    async def _spread(self, requests: Sequence[Request], call: Callable, done: Callable) -> list:
+        """A group goes whole to the least busy worker, whose prefix cache then serves all of it."""
+
+        async def episode(index: int, request: Request) -> Any:
+            result = await self.job.call(
+                f"Rollout worker {index}: an episode", call(self.workers[index], request)
+            )
+            done(result)
+            async with self._freed:
+                self._busy[index] -= 1
+                self._freed.notify()
+            return result
+
+        tasks = []
+        try:
+            async with asyncio.TaskGroup() as running:
+                for _, group in groupby(requests, lambda request: request.group):
+                    async with self._freed:
+                        await self._freed.wait_for(lambda: min(self._busy) < self._capacity)
+                    index = self._busy.index(min(self._busy))
+                    for request in group:
+                        self._busy[index] += 1
+                        tasks.append(running.create_task(episode(index, request)))
+        except ExceptionGroup as errors:
+            raise errors.exceptions[0] from None
+        return [task.result() for task in tasks]

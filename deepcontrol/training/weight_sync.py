@@ -1,0 +1,61 @@
+"""Gets each version of the policy from the learner to every rollout worker."""
+
+import asyncio
+import secrets
+from dataclasses import replace
+from typing import TYPE_CHECKING
+
+import ray
+
+from deepcontrol.cluster.layout import Layout
+from deepcontrol.console import warn
+from deepcontrol.training.rollouts import Rollouts
+from deepcontrol_core.errors import TrainingError
+from deepcontrol_core.records import Weights
+from learner.actor import LearnerGroup
+
+if TYPE_CHECKING:
+    from actors.engines.transfer import Parcel
+
+
+class WeightSync:
+    def __init__(self, learner: LearnerGroup, rollouts: Rollouts, layout: Layout, probe: list[int]) -> None:
+        self.learner, self.rollouts, self.layout, self.probe = learner, rollouts, layout, probe
+        self.direct = layout.settings.rollout.sync == "direct"
+
+    async def publish(self, version: int) -> ray.ObjectRef:
+        """Returns when every worker has verified the weights, with the object store's copy of them.
+
+        After a direct transfer that copy is made while the workers run: only a replaced one waits for it.
+        """
+        if self.direct:
+            try:
+                await self._transfer(version)
+            except (TrainingError, ray.exceptions.RayError) as error:
+                warn(f"Weights go through the object store from now on, as the direct way failed: {error}")
+                self.direct = False
+        stored = self.learner.weights(version, self.probe)
+        await self.rollouts.publish(version, stored, delivered=self.direct)
+        return stored
+
+    async def _transfer(self, version: int) -> None:
+        from actors.engines.transfer import Broadcast, Shared
+
+        settings, job = self.layout.settings, self.rollouts.job
+        await self.rollouts.ready()  # one that is restarting could not take part
+        header: Weights = await job.call(
+            "The learner: publishing", self.learner.call("describe", version, self.probe)
+        )
+        parcels: list[Parcel]
+        if settings.rollout.colocate:
+            parcels = await job.call("The learner: sharing", self.learner.call_each("send", Shared.of))
+            await self.rollouts.deliver(header, parcels)
+            return
+        size, workers = settings.rollout.tensor_parallel, self.layout.workers
+        meeting, key = await self.learner.meeting(), secrets.token_hex(8)
+        broadcast = Broadcast(meeting, key, 1 + workers * size, header.shapes, settings.dtype)
+        parcels = [replace(broadcast, first_rank=1 + index * size) for index in range(workers)]
+        await asyncio.gather(
+            job.call("The learner: broadcasting", self.learner.call("send", broadcast.send)),
+            self.rollouts.deliver(header, parcels),
+        )

@@ -1,0 +1,1 @@
+"""The implementations of `Retriever`. `retrieval_service.client` chooses among them."""

@@ -1,0 +1,1 @@
+"""Builds an index, stores it and opens it."""

@@ -1,0 +1,1 @@
+"""The back ends that rank passages, and the encoders that they use."""
