@@ -21,6 +21,12 @@ class DataSettings(Section):
     limit: int | None = setting(None, "Train on a fixed sample of at most this many questions.", ge=1)
     validation: tuple[str, ...] = setting((), "Question files scored during the run, without control.")
     validation_limit: int = setting(512, "Validate on a fixed sample of at most this many questions.", ge=1)
+    question_field: str | None = setting(
+        None, "The field that holds the question, as a dotted path. By default it is found by its name."
+    )
+    answer_field: str | None = setting(
+        None, "The field that holds the gold answer, as a dotted path. By default it is found by its name."
+    )
     world: int = setting(
         0,
         "Generate a fictional encyclopedia about this many people, and use its questions and corpus.",
