@@ -1,22 +1,17 @@
-"""Hugging Face models: checking one before any actor loads it, and writing a trained one."""
+"""Checks a Hugging Face model before any actor loads it."""
 
-import json
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM
 
 from actors.chat import Chat, load_tokenizer
 from actors.engines.interface import longest_context
 from actors.episode import ANSWER_TOKENS
-from deepcontrol.agent.card import write_card
 from deepcontrol.console import warn
-from deepcontrol.files import replacing_folder
 from deepcontrol_core.architectures import require_plain_attention, require_supported
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.protocol import ACTIONS
-from deepcontrol_core.records import Weights
 from deepcontrol_core.settings import Settings
 
 
@@ -58,27 +53,3 @@ def checked_model(name: str, settings: Settings) -> str:
             f"Lower protocol.turn_tokens, or raise protocol.episode_tokens well above {least}."
         )
     return name
-
-
-def export_model(weights: Weights, settings: Settings, folder: Path) -> None:
-    """The policy exactly as the rollout workers run it, in the format that transformers and vLLM load."""
-    with replacing_folder(folder) as draft:
-        count, places = len(weights.shards), dict[str, str]()
-        for index, shard in enumerate(weights.shards, 1):
-            file = draft / (
-                f"model-{index:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
-            )
-            file.write_bytes(shard.data)
-            with safe_open(file, "numpy") as tensors:
-                places |= dict.fromkeys(tensors.keys(), file.name)
-        if count > 1:
-            size = {"total_size": sum(shard.nbytes for shard in weights.shards)}
-            (draft / "model.safetensors.index.json").write_text(
-                json.dumps({"metadata": size, "weight_map": places})
-            )
-        AutoConfig.from_pretrained(settings.model, dtype=settings.dtype).save_pretrained(draft)
-        tokenizer = load_tokenizer(settings.model)
-        tokenizer.save_pretrained(draft)
-        stop_tokens = Chat(tokenizer, settings.protocol).stop_tokens
-        GenerationConfig(eos_token_id=sorted(stop_tokens)).save_pretrained(draft)
-        write_card(settings, draft)

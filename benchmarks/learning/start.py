@@ -24,7 +24,7 @@ from benchmarks.learning.local import PROBE
 from deepcontrol.console import progress
 from deepcontrol.demo import world
 from deepcontrol.demo.tiny_model import write_tiny_model
-from deepcontrol.models import export_model
+from deepcontrol.runs.model_folder import export_model
 from deepcontrol.training.warm_start import updates
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.evidence import Passage

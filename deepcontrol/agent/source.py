@@ -12,7 +12,7 @@ from deepcontrol.console import warn
 from deepcontrol.runs.checkpoints import read_versioned
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.shipped import find_config
-from deepcontrol.training.inputs import FIXED_BY_INDEX, check_index
+from deepcontrol.training.indexes import FIXED_BY_INDEX, check_index
 from deepcontrol_core import hub
 from deepcontrol_core.config import listed, load_settings
 from deepcontrol_core.errors import UserError

@@ -12,8 +12,8 @@ import ray
 from filelock import FileLock
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from deepcontrol.files import remove_folder, replacing_folder
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.files import remove_folder, replacing_folder
 
 CHUNK_BYTES = 64 * 2**20
 Listing = dict[str, tuple[int, int]]  # each file's size, and when it was written

@@ -6,9 +6,9 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from deepcontrol.files import replace_text
 from deepcontrol.runs.checkpoints import FORMAT, read_versioned
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.files import replace_text
 from deepcontrol_core.folders import writing_to
 
 IN_RUN = "evaluations"

@@ -20,7 +20,7 @@ from deepcontrol.evaluation.setup import describe, digest, recipe
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.trajectories import as_row
 from deepcontrol.training.batches import evaluation_requests
-from deepcontrol.training.inputs import indexed
+from deepcontrol.training.indexes import indexed
 from deepcontrol.training.metrics import answer_metrics, usable
 from deepcontrol_core import hub
 from deepcontrol_core.config import listed

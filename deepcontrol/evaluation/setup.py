@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 from deepcontrol.agent.card import spelled_out
 from deepcontrol.agent.source import model_file
 from deepcontrol.runs.folder import MAY_CHANGE, RunFolder
-from deepcontrol.training.inputs import INDEX_OPTIONS
+from deepcontrol.training.indexes import INDEX_OPTIONS
 from deepcontrol_core.config import differences, from_yaml
 from deepcontrol_core.records import Question
 from deepcontrol_core.settings import RetrievalSettings, Settings

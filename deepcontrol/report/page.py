@@ -15,11 +15,11 @@ from deepcontrol.evaluation.comparison import compare_evaluations, question_set
 from deepcontrol.evaluation.folder import Row, flat
 from deepcontrol.evaluation.outcomes import OUTCOMES
 from deepcontrol.evaluation.setup import shapes_training
-from deepcontrol.files import replace_text
 from deepcontrol.report import figures
 from deepcontrol.report.subjects import Run, Scored, read_subjects
 from deepcontrol_core.config import listed
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.files import replace_text
 from deepcontrol_core.folders import require_durable
 
 HERE = Path(__file__).parent

@@ -15,8 +15,8 @@ import numpy as np
 from pyarrow import ArrowException
 from pyarrow.fs import FileSelector, FileSystem, FileType, LocalFileSystem, copy_files
 
-from deepcontrol.files import flush
 from deepcontrol_core.errors import TrainingError, UserError
+from deepcontrol_core.files import flush
 
 FORMAT = 1  # of run folders and checkpoints
 PROGRESS, OWNER = "progress.json", "deepcontrol-owner"
@@ -31,6 +31,7 @@ class Progress:
     horizon: int  # of the annealing schedule
     questions: str  # a digest of the training questions
     score: float | None = None  # validation EM; in a run with no validation, recent reward
+    seconds: float = 0.0  # spent on training so far
     format: int = FORMAT
 
 

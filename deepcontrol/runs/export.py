@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
-from deepcontrol.models import export_model
 from deepcontrol.runs.checkpoints import best_of
 from deepcontrol.runs.folder import RunFolder
+from deepcontrol.runs.model_folder import export_model
 from deepcontrol.training.inputs import TINY_MODEL
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.records import Weights

@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from deepcontrol.console import say
-from deepcontrol.files import replace_text
 from deepcontrol.runs.checkpoints import FORMAT, Checkpoints, read_versioned
 from deepcontrol.runs.trajectories import as_row
 from deepcontrol_core.config import as_started, differences, from_yaml, to_yaml
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.files import replace_text
 from deepcontrol_core.folders import require_durable, writing_to
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings

@@ -11,8 +11,8 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from deepcontrol.files import replace_text
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.files import replace_text
 from deepcontrol_core.settings import Settings
 
 Record = Callable[[dict[str, Any]], None]

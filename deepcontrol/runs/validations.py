@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from deepcontrol.files import replace_text
 from deepcontrol.runs.trajectories import as_row
+from deepcontrol_core.files import replace_text
 from deepcontrol_core.records import Trajectory
 
 BASE, WARM_START = "base", "warm-start"

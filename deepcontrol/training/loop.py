@@ -16,8 +16,8 @@ from deepcontrol.cluster.layout import Layout
 from deepcontrol.cluster.mirror import Mirror
 from deepcontrol.cluster.pairing import actor_places
 from deepcontrol.console import progress, say, warn
-from deepcontrol.models import export_model
 from deepcontrol.runs.journal import Journal
+from deepcontrol.runs.model_folder import export_model
 from deepcontrol.training import check, warm_start
 from deepcontrol.training.batches import evaluation_requests, step_requests
 from deepcontrol.training.inputs import Inputs

@@ -12,7 +12,8 @@ from deepcontrol.cluster import connection
 from deepcontrol.console import say
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.journal import Journal
-from deepcontrol.training.inputs import Inputs, forget_outdated, prepare_inputs
+from deepcontrol.training.indexes import forget_outdated
+from deepcontrol.training.inputs import Inputs, prepare_inputs
 from deepcontrol_core.config import differences
 from deepcontrol_core.settings import Settings
 

@@ -14,7 +14,8 @@ from deepcontrol.runs.checkpoints import Checkpoints, Progress
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.journal import Journal, has_collapsed
 from deepcontrol.training.batches import step_requests
-from deepcontrol.training.inputs import Inputs, forget_outdated, indexed
+from deepcontrol.training.indexes import forget_outdated, indexed
+from deepcontrol.training.inputs import Inputs
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.questions import read_questions
