@@ -6,9 +6,8 @@ from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
 from deepcontrol.evaluation.folder import IN_RUN, Evaluation, Row, evaluations_in, read_lines
+from deepcontrol.evaluation.pairing import Key, by_question, mean_score, score_arrays, shared_questions
 from deepcontrol.evaluation.setup import digest
 from deepcontrol.evaluation.statistics import paired_difference
 from deepcontrol.evaluation.summary import SCORES
@@ -25,29 +24,25 @@ def compare(runs: Sequence[str | Path]) -> dict[str, Any]:
 
 def compare_evaluations(evaluations: Sequence[Evaluation]) -> dict[str, Any]:
     named, systems = names(evaluations), _pooled(evaluations)
-    rows = {evaluation: _by_question(evaluation) for evaluation in evaluations}
-    shared = [key for key in rows[evaluations[0]] if all(key in each for each in rows.values())]
-    if not shared:
+    rows = {evaluation: by_question(read_lines(evaluation.predictions)) for evaluation in evaluations}
+    datasets = shared_questions(list(rows.values()))
+    if not (shared := sum(map(len, datasets.values()))):
         raise UserError(f"{' and '.join(named.values())} share no question. Evaluate them on the same files.")
-    datasets = defaultdict(list)
-    for key in shared:
-        datasets[rows[evaluations[0]][key]["data_source"]].append(key)
 
-    def describe(system: list[Evaluation], among: list[list[tuple]]) -> Row:
+    def describe(system: list[Evaluation], among: list[list[Key]]) -> Row:
         described: Row = {"count": sum(map(len, among))}
         for score in SCORES:
             baseline, own = (
-                [np.array([[rows[each][key][score] for key in keys] for each in side]) for keys in among]
-                for side in (systems[0], system)
+                score_arrays([rows[each] for each in side], among, score) for side in (systems[0], system)
             )
-            described[score] = float(np.mean([scores.mean() for scores in own]))
+            described[score] = mean_score(own)
             if system is not systems[0]:
                 described[f"{score}_difference"] = asdict(paired_difference(baseline, own))
         return described
 
     return {
-        "questions": len(shared),
-        "left_out": len({key for each in rows.values() for key in each}) - len(shared),
+        "questions": shared,
+        "left_out": len({key for each in rows.values() for key in each}) - shared,
         "systems": [
             {
                 "name": named[system[0]],
@@ -121,12 +116,3 @@ def _pooled(evaluations: Sequence[Evaluation]) -> list[list[Evaluation]]:
     if len(systems) == 1:  # only seeds of one recipe: it is they that are to be compared
         return [[evaluation] for evaluation in evaluations]
     return [list(seeds.values()) for seeds in systems.values()]
-
-
-def _by_question(evaluation: Evaluation) -> dict[tuple, Row]:
-    """By content, since ids repeat across files; a question that stands twice pairs with its own copy."""
-    rows, copies = {}, Counter[tuple]()
-    for row in read_lines(evaluation.predictions):
-        copies[content := (row["question"], *row["golden_answers"])] += 1
-        rows[content, copies[content]] = row
-    return rows
