@@ -27,7 +27,7 @@ _WORD_BREAK = regex.compile(rf"(?!(?<=\d)[.,]\d){_ANY_MARK.pattern}")
 
 def normalize(text: str) -> str:
     """Lower case, without punctuation or English articles, and with one space between words."""
-    plain = _ARTICLE.sub(" ", _PUNCTUATION.sub("", _fold(text)))
+    plain = _ARTICLE.sub(" ", _PUNCTUATION.sub("", fold(text)))
     return " ".join(_UNSPACED_WORD.sub(r" \g<0> ", plain).split())
 
 
@@ -64,15 +64,16 @@ def names(text: str, title: str) -> bool:
 @lru_cache(4096)  # the controller looks for many titles in one passage
 def _spellings(text: str) -> tuple[str, str]:
     """Normalised with its marks left out, and with them as breaks between words."""
-    text = _fold(text)
+    text = fold(text)
     return normalize(_ANY_MARK.sub("", text)), normalize(_WORD_BREAK.sub(" ", text))
 
 
-def _fold(text: str) -> str:
+def fold(text: str) -> str:
+    """Returns the text in lower case, with composed accents and characters of ordinary width."""
     text = _OTHER_WIDTH.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
     return unicodedata.normalize("NFC", text).lower()
 
 
 def _tokens(text: str) -> list[str]:
     """Answers like "The The", "A+" and "*" normalise to nothing, yet must differ from no answer."""
-    return normalize(text).split() or _PUNCTUATION.sub("", _fold(text)).split() or _fold(text).split()
+    return normalize(text).split() or _PUNCTUATION.sub("", fold(text)).split() or fold(text).split()
