@@ -54,10 +54,17 @@ def _f1(said: list[Token], gold: list[Token]) -> float:
     extra = words.keys() - wanted.keys()
     if not wanted or extra & _HEDGES or any(pair <= words.keys() and pair & extra for pair in _OPPOSITES):
         return 0.0
-    if _has_wrong_value(said, gold):
+    committed = _committed(said, gold) if extra else said
+    # A value in brackets with its own unit, as in "5 km (3.1 mi)", restates the answer.
+    rest = said[len(committed) :]
+    is_restated = rest[:1] == [Token("(", "separator")] and any(token.kind == "word" for token in rest)
+    if _has_wrong_value(committed if is_restated else said, gold):
         return 0.0
-    shared = Counter(_words(_committed(said, gold) if extra else said)) & wanted
-    return 2 * shared.total() / (words.total() + wanted.total())
+    shared = (Counter(_words(committed)) & wanted).total()
+    if words.total() > 2 * wanted.total():
+        # F1 would pay 1/2 for three guesses with only spaces between them, and one guess is worth 1/3.
+        return shared / words.total()
+    return 2 * shared / (words.total() + wanted.total())
 
 
 def _has_wrong_value(said: list[Token], gold: list[Token]) -> bool:

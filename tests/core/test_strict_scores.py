@@ -26,6 +26,12 @@ def test_hedges_earn_nothing(said, gold):
     assert strict_f1(said, [gold]) == strict_em(said, [gold]) == 0
 
 
+@pytest.mark.parametrize("count", [3, 5, 20])
+def test_a_run_of_bare_guesses_earns_no_more_than_one_guess(count):
+    guesses = [letter * 4 for letter in "bcdefghijklmnopqrstu"[:count]]
+    assert sum(strict_f1(" ".join(guesses), [gold]) for gold in guesses) == pytest.approx(1)
+
+
 def test_naming_both_options_of_a_question_earns_nothing():
     question = "Who was born first, Ada King or Mary Somerville?"
     for gold in ("Ada King", "Mary Somerville"):
@@ -40,6 +46,7 @@ def test_naming_both_options_of_a_question_earns_nothing():
     -7 ~ 7   -7 °C ~ 7 °C   2.5 ~ 25   2.0 ~ 20   3e-4 ~ 3e4   C ~ C++   C# ~ C++   F# ~ F   A+ ~ A-   A- ~ A
     < ~ <=   == ~ !=   --force ~ force   __init__ ~ init   Python 3.10 ~ Python 3.1   1.2.3 ~ 12.3
     3-1 ~ 1-3   1/3 ~ 3/1   6 May 1907 ~ 7 May 1907   03/04/1907 ~ 04/03/1907   5 million ~ 5 billion
+    0042 ~ 42
     """),
 )
 def test_signs_symbols_and_values_count(one, other):
@@ -67,7 +74,8 @@ def test_usual_spellings_are_the_same_answer(one, other):
         ("King", "Ada King", 2 / 3),
         ("Lund, Sweden", "Lund", 2 / 3),
         ("1907", "May 6, 1907", 1 / 2),
-        ("6 May 1907", "1907", 1 / 2),
+        ("6 May 1907", "1907", 1 / 3),
+        ("5 km (3.1 mi)", "5 km", 2 / 3),
         ("salt and iron", "salt, iron and wool", 4 / 5),
         ("40", "40%", 2 / 3),
         ("北京", "北京市", 4 / 5),
