@@ -5,7 +5,9 @@ import json
 import math
 import re
 import unicodedata
-from collections.abc import Iterator, Sequence
+import warnings
+from collections import Counter
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import suppress
 from functools import lru_cache
 from typing import Any
@@ -16,7 +18,9 @@ Row = dict[str, Any]
 Rows = Iterator[tuple[str, Row]]  # each with its place, such as "dev.csv, line 7"
 
 _STRING = r"""'(?:[^'\\\n]|\\.)*'|"(?:[^"\\\n]|\\.)*\""""
-_PRINTED_LIST = re.compile(rf"\[\s*(?:(?:{_STRING})[\s,]*)+\]")
+_PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_STRING})[\s,]*+)++\]")
+_STRUCTURE = ("[", "{", "('", '("', "array(")
+_LONGEST_PRINTED = 1_000_000  # characters; Python's parser takes hundreds of bytes for each
 
 
 class MissingColumnError(UserError):
@@ -31,6 +35,12 @@ def field_name(name: str) -> str:
 
 def make_row(fields: dict[str, Any]) -> Row:
     return {field_name(name): value for name, value in fields.items()}
+
+
+def refuse_repeated(place: str, names: Sequence[str], columns: Collection[str]) -> None:
+    """Refuses two fields whose names differ at most in case or spacing, if one of them would be read."""
+    if twice := next((name for name, times in Counter(names).items() if times > 1 and name in columns), None):
+        raise UserError(f"{place}: two columns are named {twice!r}. Rename one.")
 
 
 def first_of(row: Row, names: Sequence[str]) -> Any:
@@ -82,15 +92,38 @@ def as_id(place: str, value: Any) -> str:
 
 
 def unflatten(value: Any) -> Any:
-    """The list or object that a cell spells out: as JSON, or as Python or NumPy print a list of strings."""
-    if isinstance(value, str) and (text := value.strip()).startswith(("[", "{")):
-        with suppress(ValueError):
-            return json.loads(text)
+    """Returns the list or object that a cell spells out, as JSON or as Python and NumPy print it."""
+    if not isinstance(value, str) or not (text := value.strip()).startswith(_STRUCTURE):
+        return value
+    with suppress(ValueError, RecursionError):
+        return json.loads(text)
+    if len(text) > _LONGEST_PRINTED:
+        return value
+    # The parser reports deep nesting as a MemoryError, and warns of backslashes in what is only text.
+    with (
+        suppress(SyntaxError, ValueError, TypeError, RecursionError, MemoryError),
+        warnings.catch_warnings(action="ignore"),
+    ):
         if _PRINTED_LIST.fullmatch(text):
             # One by one, since Python would join NumPy's strings, which have no commas between them.
-            with suppress(SyntaxError, ValueError):
-                return [ast.literal_eval(string) for string in re.findall(_STRING, text)]
+            return [ast.literal_eval(string) for string in re.findall(_STRING, text)]
+        if isinstance(parsed := _literal(ast.parse(text, mode="eval").body), list | dict):
+            return parsed
     return value
+
+
+def _literal(node: ast.expr | None) -> Any:
+    """Returns the value of a Python literal, in which tuples, sets and NumPy's arrays are lists."""
+    match node:
+        case ast.List(items) | ast.Tuple(items) | ast.Set(items):
+            return [_literal(item) for item in items]
+        case ast.Dict(keys, values):
+            return {str(_literal(key)): _literal(item) for key, item in zip(keys, values, strict=True)}
+        case ast.Call(ast.Name("array"), [items]):
+            return _literal(items)
+        case ast.Constant(str() | int() | float() | None) | ast.UnaryOp():
+            return ast.literal_eval(node)
+    raise ValueError("not a literal")
 
 
 def as_texts(place: str, value: Any) -> list[str]:

@@ -6,31 +6,29 @@ from itertools import chain, islice
 from pathlib import Path
 
 from deepcontrol_core.errors import UserError
-from deepcontrol_core.tables.cells import MissingColumnError, Rows, field_name
+from deepcontrol_core.tables.cells import MissingColumnError, Rows, field_name, refuse_repeated
+from deepcontrol_core.tables.limits import MAX_ROW_CHARACTERS
 
 SEPARATORS = ",\t;|"
 HEADER_WITHIN = 20  # lines
+LONGEST_HEADER = 1_000_000  # characters
 
-csv.field_size_limit(100_000_000)  # a cell may hold a whole document
+csv.field_size_limit(MAX_ROW_CHARACTERS)
 
 
 def delimited_rows(path: Path, lines: Iterator[str], first: int, columns: Collection[str]) -> Rows:
     """`lines` starts at line number `first`. The header is the early line with the most of `columns`."""
     head = list(islice(lines, HEADER_WITHIN))
     candidates = (
-        (at, separator, [field_name(cell) for cell in next(_reader([line], separator, strict=False), [])])
-        for at, line in enumerate(head)
-        for separator in SEPARATORS
+        (at, separator, _names(line, separator)) for at, line in enumerate(head) for separator in SEPARATORS
     )
     at, separator, names = max(candidates, key=lambda candidate: len({*candidate[2]} & {*columns}))
-    known = [name for name in names if name in columns]
-    if not known:
+    if not any(name in columns for name in names):
         raise MissingColumnError(
             f"{path}, line {first}: {head[0].strip()[:60]!r} is not a header that names a known column. "
-            f"Put one in the first {HEADER_WITHIN} lines, with names from: {', '.join(columns)}."
+            f"Put one in the first {HEADER_WITHIN} lines, with names from: {', '.join([*columns][:16])}."
         )
-    if twice := next((name for name in known if known.count(name) > 1), None):
-        raise UserError(f"{path}, line {first + at}: two columns are named {twice!r}. Rename one.")
+    refuse_repeated(f"{path}, line {first + at}", names, columns)
     for place, cells in _records(str(path), chain(head[at + 1 :], lines), first + at + 1, separator):
         if not any(map(str.strip, cells)):
             continue
@@ -44,6 +42,11 @@ def delimited_rows(path: Path, lines: Iterator[str], first: int, columns: Collec
         # Joined files repeat their header, with their byte-order mark.
         if any(field_name(cell[:200].strip('\ufeff"')) != n for cell, n in zip(cells, names, strict=False)):
             yield place, dict(zip(names, cells, strict=False))
+
+
+def _names(line: str, separator: str) -> list[str]:
+    cells = next(_reader([line], separator, strict=False), []) if len(line) <= LONGEST_HEADER else []
+    return [field_name(cell) for cell in cells]
 
 
 def _reader(lines: Collection[str] | Iterator[str], separator: str, strict: bool) -> Iterator[list[str]]:

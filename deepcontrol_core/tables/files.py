@@ -38,6 +38,8 @@ def reading(path: Path) -> Iterator[None]:
 def unpacked(path: Path) -> Iterator[IO[bytes]]:
     """The bytes inside gzip and tar. Names are not trusted: `wiki-18.jsonl.gz` is a gzipped tar."""
     with reading(path), ExitStack() as stack:
+        if path.is_fifo():  # Opening one waits for a writer, and its start cannot be read twice.
+            raise UserError(f"{path} is a pipe. Save its contents as a file, and give that file.")
         stream: Any = stack.enter_context(path.open("rb"))
         if stream.peek(2).startswith(b"\x1f\x8b"):
             stream = stack.enter_context(gzip.open(stream))

@@ -2,7 +2,11 @@ import csv
 import gzip
 import io
 import json
+import os
 import random
+import re
+import subprocess
+import sys
 import tarfile
 
 import pyarrow as pa
@@ -11,6 +15,7 @@ import pytest
 
 from deepcontrol_core import tables
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.tables import json_values, limits
 from deepcontrol_core.tables.cells import as_id, as_text, as_texts
 
 ROWS = [{"id": "1", "text": 'Café, "open"'}, {"id": "2", "text": "two\nlines\u2028北京"}]
@@ -90,6 +95,10 @@ BAD = {
     "headless.csv": ("1,a\n2,b\n", "line 1.*not a header"),
     "late.csv": ("note\n" * 20 + "id,text\n1,a\n", "first 20 lines"),
     "twice.csv": ("text,Text\na,b\n", "two columns"),
+    "twice.jsonl": ('{"text": "a", "Text": "b"}', "two columns"),
+    "twice.parquet": (as_parquet([{"text": "a", "Text": "b"}]), "two columns"),
+    "deep.jsonl": ('{"text": ' + "[" * 500_000, "nested too deeply"),
+    "digits.json": ('[{"id": ' + "9" * 5000 + "}]", "thousands of digits"),
     "wide.csv": ('id,text\n1,"a\nb"\n2,Paris, France\n', "line 4: 3 cells"),
     "quote.csv": ('id,text\n1,"open\n2,b\n', "line 2: a quoted cell"),
     "quote.tsv": ('id\ttext\n1\t"open\n2\tsaid "b"\n', "line 2: a quoted cell"),
@@ -108,18 +117,44 @@ def test_a_missing_file_is_named(tmp_path):
         list(tables.read_rows(tmp_path / "nowhere.csv", []))
 
 
-def test_json_too_large_to_parse_whole_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr(tables, "MAX_JSON_CHARACTERS", 20)
-    with pytest.raises(UserError, match="Convert it to JSONL"):
-        read(tmp_path, "big.json", SAME["jq.json"])
+@pytest.mark.parametrize(
+    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", "id,text\n1,")]
+)
+def test_a_gzip_with_a_1_gb_line_is_refused_under_a_memory_cap(tmp_path, name, start):
+    path = tmp_path / f"{name}.gz"
+    path.write_bytes(gzip.compress(start.encode()) + gzip.compress(b"x" * 1_000_000) * 1000)
+    capped = ["sh", "-c", 'ulimit -v 600000 && exec "$@"', "sh", sys.executable, "-m", "deepcontrol"]
+    options = ["--question-field", "text"]
+    result = subprocess.run([*capped, "questions", path, *options], capture_output=True, text=True)
+    assert result.returncode == 2
+    assert re.search(f"{name}.gz, (line|record) [12]: .* 100,000,000 characters", result.stderr)
 
 
-def test_a_json_list_over_2_gb_is_refused_unread(tmp_path):
-    with (tmp_path / "big.json").open("wb") as file:
-        file.write(b"[\xff")  # reading would stop here, with another message
-        file.truncate(tables.MAX_JSON_CHARACTERS + 1)  # sparse
-    with pytest.raises(UserError, match="Convert it to JSONL"):
-        next(tables.read_rows(tmp_path / "big.json", []))
+def test_the_limit_is_on_a_row_and_not_on_the_file(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 200)
+    assert read(tmp_path, "long.json", json.dumps(ROWS * 50)) == ROWS * 50
+    wide = [{"text": "x" * 300}]
+    for name, content in {"wide.json": json.dumps(wide), "wide.parquet": as_parquet(wide)}.items():
+        with pytest.raises(UserError, match=f"{name}.*over the limit"):
+            read(tmp_path, name, content)
+
+
+@pytest.mark.parametrize("chunk", [1, 2, 3, 7, 50])
+def test_a_json_list_reads_the_same_wherever_its_chunks_end(tmp_path, monkeypatch, chunk):
+    monkeypatch.setattr(json_values, "CHUNK", chunk)
+    rows = [*ROWS, {"id": -1.5e-9, "text": "😀" * 9, "more": [False, None, {}, []]}] * 3
+    for indent in (None, 2):
+        assert read(tmp_path, "list.json", json.dumps(rows, indent=indent)) == rows
+    with pytest.raises(UserError, match=r"line 3: not JSON.*column 18"):
+        read(tmp_path, "bad.json", '[\n{"id": 1},\n{"id": 2}, {"id" 3}]')
+    with pytest.raises(UserError, match="cut short"):
+        read(tmp_path, "cut.json", json.dumps(rows)[:-1])
+
+
+def test_a_pipe_is_refused_without_waiting_for_a_writer(tmp_path):
+    os.mkfifo(tmp_path / "rows.jsonl")
+    with pytest.raises(UserError, match="is a pipe"):
+        list(tables.read_rows(tmp_path / "rows.jsonl", []))
 
 
 def test_an_unquoted_tsv_keeps_its_quotations(tmp_path):
