@@ -8,6 +8,8 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.tables import SUFFIXES
 from deepcontrol_core.tables.files import inner_name
 
+LISTING_SECONDS = 30  # Downloads have the deadlines of the Hub's own client.
+
 _REPOSITORY = r"(?P<repository>\w[\w.-]*/\w[\w.-]*)(?:@(?P<revision>[\w.-]+))?"
 _FILE = re.compile(rf"hf://?datasets/{_REPOSITORY}/(?P<file>.+)")  # `Path` drops one of the two slashes
 _NAME = re.compile(rf"{_REPOSITORY}(?::(?P<split>[\w./-]+))?")
@@ -35,8 +37,8 @@ def fetch(source: str) -> tuple[str, list[Path]]:
         if match.re is _FILE:
             files = [match["file"]]
         else:
-            listed = huggingface_hub.list_repo_files(repository, repo_type="dataset", revision=revision)
-            files = _choose(source, listed, match["split"] or "")
+            info = huggingface_hub.dataset_info(repository, revision=revision, timeout=LISTING_SECONDS)
+            files = _choose(source, [file.rfilename for file in info.siblings or ()], match["split"] or "")
         paths = [
             Path(huggingface_hub.hf_hub_download(repository, file, repo_type="dataset", revision=revision))
             for file in files

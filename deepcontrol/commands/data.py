@@ -1,7 +1,7 @@
 """Commands that read a file and run no model: `questions` and `score`."""
 
 import json
-from collections import Counter
+from collections import Counter, defaultdict
 from dataclasses import asdict
 from pathlib import Path
 from typing import Annotated
@@ -9,24 +9,29 @@ from typing import Annotated
 import typer
 
 from deepcontrol.console import printable
-from deepcontrol_core.errors import UserError
 
 app = typer.Typer()
 
 AsJson = Annotated[bool, typer.Option("--json", help="Print one JSON value.")]
-PREDICTION = ("prediction", "pred")
+_PATH = "as a dotted path such as a.b.0. By default it is found by its name."
+QuestionField = Annotated[str | None, typer.Option(metavar="PATH", help=f"The question's field, {_PATH}")]
+AnswerField = Annotated[str | None, typer.Option(metavar="PATH", help=f"The gold answer's field, {_PATH}")]
+PredictionField = Annotated[str | None, typer.Option(metavar="PATH", help=f"The prediction's field, {_PATH}")]
+LABELS = {"em": "EM", "f1": "F1", "strict_em": "strict EM", "strict_f1": "strict F1"}
 SHOWN = 10
 
 
 @app.command()
 def questions(
     file: Annotated[str, typer.Argument(help="A file, hf://datasets/OWNER/NAME/FILE or OWNER/NAME:SPLIT.")],
+    question_field: QuestionField = None,
+    answer_field: AnswerField = None,
     as_json: AsJson = False,
 ) -> None:
     """Show a question file as training and evaluation read it."""
     from deepcontrol_core.questions import read_questions
 
-    found = read_questions(file)
+    found = read_questions(file, question_field, answer_field)
     if as_json:
         print(json.dumps([asdict(question) for question in found]))
         return
@@ -42,25 +47,33 @@ def questions(
 @app.command()
 def score(
     predictions: Annotated[Path, typer.Argument(help="Rows with `prediction` and `golden_answers`.")],
+    prediction_field: PredictionField = None,
+    answer_field: AnswerField = None,
+    question_field: QuestionField = None,
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Add the strict scores that training rewards.")
+    ] = False,
     as_json: AsJson = False,
 ) -> None:
     """Score predictions by exact match and F1, each from 0 to 1."""
-    from deepcontrol_core.questions import COLUMNS, golden_answers
+    from deepcontrol_core.predictions import read_predictions
     from deepcontrol_core.scores import exact_match, f1
-    from deepcontrol_core.tables import read_rows
-    from deepcontrol_core.tables.cells import as_text, first_of, require
+    from deepcontrol_core.strict_scores import strict_em, strict_f1
 
-    matches = overlap = 0.0
+    totals: defaultdict[str, float] = defaultdict(float)
     count = 0
-    for place, row in read_rows(predictions, (*PREDICTION, *COLUMNS)):
-        require(place, row, PREDICTION)
-        said, answers = as_text(place, first_of(row, PREDICTION)), golden_answers(place, row)
-        matches += exact_match(said, answers)
-        overlap += f1(said, answers)
+    for said, answers, question in read_predictions(
+        predictions, prediction_field, answer_field, question_field
+    ):
+        totals["em"] += exact_match(said, answers)
+        totals["f1"] += f1(said, answers)
+        if strict:
+            totals["strict_em"] += strict_em(said, answers)
+            totals["strict_f1"] += strict_f1(said, answers, question)
         count += 1
-    if not count:
-        raise UserError(f"{predictions} holds no rows. Give rows with `prediction` and `golden_answers`.")
+    means = {name: total / count for name, total in totals.items()}
     if as_json:
-        print(json.dumps({"em": matches / count, "f1": overlap / count, "count": count}))
+        print(json.dumps(means | {"count": count}))
     else:
-        print(f"EM {matches / count:.4f}  F1 {overlap / count:.4f}  over {count:,} predictions")
+        scores = "  ".join(f"{LABELS[name]} {mean:.4f}" for name, mean in means.items())
+        print(f"{scores}  over {count:,} predictions")

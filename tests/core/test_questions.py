@@ -94,7 +94,7 @@ def test_questions_marked_unanswerable_are_left_out_and_counted(tmp_path, caplog
         ({"question": "A?", "answer": "#NAME?"}, "a spreadsheet has turned"),
         ({"question": "A?", "answer": "1.23E+11"}, "a spreadsheet has turned"),
         ({"question": "A?"}, "no 'golden_answers'"),
-        ({"question": "A?", "golden_answers": []}, "the answer is empty"),
+        ({"question": "A?", "golden_answers": [""]}, "the answer is empty"),
         ({"question": "A?", "answer": {"label": "x"}}, "expected text"),
         ({"prompt": "Reply in <answer> tags. Who?", "answer": "x"}, "cannot tell the question"),
         ({"question": "A?", "answer": "x", "context": [["title"]]}, "its paragraphs are not laid out"),
@@ -144,8 +144,11 @@ class Hub(BaseHTTPRequestHandler):
     def do_GET(self):
         path = unquote(urlsplit(self.path).path)
         file = path.removeprefix("/datasets/lab/qa/resolve/main/")
-        listing = path.startswith("/api/datasets/lab/qa/tree/main")
-        entries = [{"type": "file", "path": name, "size": 1, "oid": "0"} for name in HUB_FILES]
+        listing = path == "/api/datasets/lab/qa"
+        if path == "/api/datasets/lab/silent":
+            self.rfile.read()  # returns when the client gives up
+            return
+        entries = {"id": "lab/qa", "siblings": [{"rfilename": name} for name in HUB_FILES]}
         body = json.dumps(entries if listing else {"question": file, "answer": "x"}).encode()
         self.send_response(200 if listing or file in HUB_FILES else 404)
         self.send_header("X-Repo-Commit", "c" * 40)
@@ -210,6 +213,12 @@ def test_a_hub_name_gives_its_files(local_hub, source, name, files):
 def test_a_wrong_hub_name_says_what_to_write(local_hub, source, message):
     with pytest.raises(UserError, match=message):
         read_questions(source)
+
+
+def test_a_silent_hub_is_given_up_on(local_hub, monkeypatch):
+    monkeypatch.setattr(hub, "LISTING_SECONDS", 0.05)
+    with pytest.raises(UserError, match=r"Hub did not give it.*timed out"):
+        read_questions("lab/silent:train")
 
 
 def test_a_fetched_file_is_read_offline(local_hub, monkeypatch):
