@@ -8,7 +8,7 @@ import typer
 from typer import Argument, Option
 
 from deepcontrol.commands.agent import Config, Model
-from deepcontrol.commands.data import AsJson
+from deepcontrol.commands.data import AnswerField, AsJson, QuestionField
 from deepcontrol.console import printable, say, warn
 
 app = typer.Typer()
@@ -30,6 +30,8 @@ def evaluate(
         str | None, Option(help="An OpenAI-compatible base URL that serves the model.")
     ] = None,
     config: Config = None,
+    question_field: QuestionField = None,
+    answer_field: AnswerField = None,
     as_json: AsJson = False,
 ) -> None:
     """Score a model, with intervals and every trajectory. The same command again resumes."""
@@ -41,7 +43,15 @@ def evaluate(
     files = [*(questions or ()), *files]
     try:
         evaluation = run.evaluate(
-            model, files, overrides, out=out, limit=limit, endpoint=endpoint, config=config
+            model,
+            files,
+            overrides,
+            out=out,
+            limit=limit,
+            endpoint=endpoint,
+            config=config,
+            question_field=question_field,
+            answer_field=answer_field,
         )
     except KeyboardInterrupt:
         say("Stopped. The same command resumes.")

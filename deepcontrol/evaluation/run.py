@@ -42,6 +42,8 @@ def evaluate(
     limit: int | None = None,
     endpoint: str | None = None,
     config: str | None = None,
+    question_field: str | None = None,
+    answer_field: str | None = None,
 ) -> Evaluation:
     """Scores a run or a model, greedily and without control. The same call again resumes.
 
@@ -55,7 +57,8 @@ def evaluate(
         overrides = [f"rollout.concurrency={runners.ENDPOINT_CONCURRENCY}", *listed(overrides)]
     run = None if endpoint else as_run(model)
     settings = agent_settings(str(model), overrides, config, remote=bool(endpoint))
-    asked = read_datasets(listed(questions) or _validation_files(run), limit)
+    sources = listed(questions) or _validation_files(run)
+    asked = read_datasets(sources, limit, question_field, answer_field, run.settings().data if run else None)
     if not endpoint:
         from deepcontrol.models import checked_model
 
