@@ -7,7 +7,7 @@ from pathlib import Path
 
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.tables.cells import MissingColumnError, Rows, field_name, refuse_repeated
-from deepcontrol_core.tables.limits import MAX_ROW_CHARACTERS
+from deepcontrol_core.tables.limits import MAX_ROW_CHARACTERS, check_row_size
 
 SEPARATORS = ",\t;|"
 HEADER_WITHIN = 20  # lines
@@ -54,11 +54,14 @@ def _reader(lines: Collection[str] | Iterator[str], separator: str, strict: bool
 
 
 def _records(name: str, lines: Iterator[str], number: int, separator: str) -> Iterator[tuple[str, list[str]]]:
-    taken: list[str] = []
+    latest, taken, size = "", 0, 0  # the last line, and the lines and characters of the current row
 
     def tracked() -> Iterator[str]:
+        nonlocal latest, taken, size
         for line in lines:
-            taken.append(line)
+            latest, taken, size = line, taken + 1, size + len(line)
+            if taken > 1:
+                check_row_size(place + ", where a quoted cell may be left open", size)
             yield line
 
     reader = _reader(tracked(), separator, strict=True)
@@ -69,13 +72,12 @@ def _records(name: str, lines: Iterator[str], number: int, separator: str) -> It
         except StopIteration:
             return
         except csv.Error as error:
-            if separator != "\t" or len(taken) > 1 or taken[0].count('"') % 2:
+            if separator != "\t" or taken > 1 or latest.count('"') % 2:
                 raise UserError(
                     f"{place}: a quoted cell does not end properly ({error}). "
                     'Close it, and write a quote inside it twice ("").'
                 ) from None
             # Many TSV files are not quoted at all, and a cell may still begin with a quotation.
-            cells = taken[0].rstrip("\n").split("\t")
+            cells = latest.rstrip("\n").split("\t")
         yield place, cells
-        number += len(taken)
-        taken.clear()
+        number, taken, size = number + taken, 0, 0

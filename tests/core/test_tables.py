@@ -117,9 +117,7 @@ def test_a_missing_file_is_named(tmp_path):
         list(tables.read_rows(tmp_path / "nowhere.csv", []))
 
 
-@pytest.mark.parametrize(
-    ("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "'), ("a.csv", "id,text\n1,")]
-)
+@pytest.mark.parametrize(("name", "start"), [("a.jsonl", '{"text": "'), ("a.json", '[{"text": "')])
 def test_a_gzip_with_a_1_gb_line_is_refused_under_a_memory_cap(tmp_path, name, start):
     path = tmp_path / f"{name}.gz"
     path.write_bytes(gzip.compress(start.encode()) + gzip.compress(b"x" * 1_000_000) * 1000)
@@ -133,6 +131,8 @@ def test_a_gzip_with_a_1_gb_line_is_refused_under_a_memory_cap(tmp_path, name, s
 def test_the_limit_is_on_a_row_and_not_on_the_file(tmp_path, monkeypatch):
     monkeypatch.setattr(limits, "MAX_ROW_CHARACTERS", 200)
     assert read(tmp_path, "long.json", json.dumps(ROWS * 50)) == ROWS * 50
+    with pytest.raises(UserError, match="line 2, where a quoted cell may be left open: one row is over"):
+        read(tmp_path, "open.csv", 'id,text\n1,"' + "line\n" * 100)
     wide = [{"text": "x" * 300}]
     for name, content in {"wide.json": json.dumps(wide), "wide.parquet": as_parquet(wide)}.items():
         with pytest.raises(UserError, match=f"{name}.*over the limit"):
