@@ -56,6 +56,7 @@ _PATTERNS = (
     rf"(?P<date>{_DAY}(?: of |\.? |-){_MONTH}{_THEN_YEAR}|{_MONTH} (?:the )?{_DAY}{_THEN_YEAR}"
     rf"|{_MONTH}(?:,| of)? {_YEAR}"
     r"|(?P<year>[12][0-9]{3})[-/.年](?P<month>1[0-2]|0?[1-9])[-/.月](?P<day>[0-9]{1,2})(?:日|\b)"
+    r"|(?P<day>[0-3]?[0-9])\.(?P<month>1[0-2]|0?[1-9])\.(?P<year>[12][0-9]{3})\b"
     r"|(?P<one>[0-9]{1,2})[-/.](?P<other>[0-9]{1,2})[-/.](?P<year>[12][0-9]{3})\b)",
     rf"(?P<ordinal>[0-9]{{1,9}}(?:st|nd|rd|th)\b|{_ORDINAL})",
     rf"(?P<spelled>zero\b|{_TO_999}(?: {_either(_SCALES)}(?:(?: and)? {_TO_999})?){{0,4}})",
@@ -72,6 +73,7 @@ _PATTERNS = (
     r"(?P<word>\+(?![0-9])\+*|(?<=\w)\+|[!<>=]=+|->|[<>=*&|]+|(?![`+])[\p{S}\p{N}%#@\\/,;、(\n])",
 )
 _TOKEN = regex.compile("|".join(_PATTERNS))
+_EITHER_ORDER = regex.compile(r"\b(1[0-2]|0?[1-9])[-/](1[0-2]|0?[1-9])[-/]([12][0-9]{3})\b")
 _SEPARATORS = {",", ";", "/", "|", "(", "and"}
 _SIMPLE_FRACTIONS = {"1/2": "0.5", "1/4": "0.25", "3/4": "0.75"}
 # Python 3.10 is not Python 3.1, so a zero is kept where the number may well be a version.
@@ -84,6 +86,13 @@ def tokens(text: str) -> list[Token]:
     text = regex.sub(r"[^\S\n]+", " ", text).translate(_PLAIN_MARKS).replace("per cent", "percent").strip()
     text = regex.sub(r"^\*\*(.+)\*\*\.?$", r"\1", text)  # Markdown's bold type is no symbol.
     return [token for match in _TOKEN.finditer(text) for token in _read(match)]
+
+
+def readings(text: str) -> list[str]:
+    """Returns the text and, if it has a date like 03/04/1990, that text with each day that may be meant."""
+    if not _EITHER_ORDER.search(text):
+        return [text]
+    return [text, _EITHER_ORDER.sub(r"\3-\1-\2", text), _EITHER_ORDER.sub(r"\3-\2-\1", text)]
 
 
 def _read(match: regex.Match[str]) -> Iterator[Token]:
@@ -107,7 +116,7 @@ def _date(match: regex.Match[str]) -> Iterator[Token]:
     day, month = match["day"], match["month"]
     if match["one"]:
         low, high = sorted((int(match["one"]), int(match["other"])))
-        if not 1 <= low <= 12 or low < high <= 12:  # 03/04/1990 is one of two days, so it equals only itself.
+        if not 1 <= low <= 12 or low < high <= 12:  # 03/04/1990 is one of two days, so it stays as it is.
             yield Token(f"{int(match['one'])}/{int(match['other'])}/{match['year']}", "number")
             return
         day, month = str(high), str(low)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import regex
 
 from deepcontrol_core.scores import fold
-from deepcontrol_core.spellings import Token, tokens
+from deepcontrol_core.spellings import Token, readings, tokens
 
 # These words offer a second answer or take the first one back, unless the gold answer has them too.
 _HEDGES = {"or", "either", "nor", "not", "vs", "versus", "maybe", "perhaps", "possibly", "或"}
@@ -17,7 +17,9 @@ _QUALIFIERS = {",", "("}
 def strict_em(prediction: str | None, answers: Sequence[str]) -> float:
     """Returns 1 if the prediction is one of the answers, in any usual spelling, and otherwise 0."""
     said = _identity(prediction or "")
-    return float(bool(said) and any(said == _identity(answer) for answer in answers))
+    return float(
+        bool(said) and any(said == _identity(gold) for answer in answers for gold in readings(answer))
+    )
 
 
 def strict_f1(prediction: str | None, answers: Sequence[str], question: str = "") -> float:
@@ -29,7 +31,7 @@ def strict_f1(prediction: str | None, answers: Sequence[str], question: str = ""
     if strict_em(prediction, answers):
         return 1.0
     said = tokens(prediction or "")
-    golds = [tokens(answer) for answer in answers]
+    golds = [tokens(gold) for answer in answers for gold in readings(answer)]
     if _rivals(question, golds) & set(_words(said)):
         return 0.0
     return max((_f1(said, gold) for gold in golds), default=0.0)

@@ -26,6 +26,14 @@ def test_hedges_earn_nothing(said, gold):
     assert strict_f1(said, [gold]) == strict_em(said, [gold]) == 0
 
 
+def test_an_ambiguous_date_is_either_day_as_the_gold_answer_and_a_hedge_as_the_prediction():
+    for day in ("3 April 1907", "March 4, 1907", "03.04.1907"):
+        assert strict_f1(day, ["03/04/1907"]) == strict_em(day, ["03/04/1907"]) == 1
+        assert strict_f1("03/04/1907", [day]) == 0
+    assert strict_em("03.04.1907", ["3 April 1907"]) == 1
+    assert strict_f1("5 April 1907", ["03/04/1907"]) == 0
+
+
 @pytest.mark.parametrize("count", [3, 5, 20])
 def test_a_run_of_bare_guesses_earns_no_more_than_one_guess(count):
     guesses = [letter * 4 for letter in "bcdefghijklmnopqrstu"[:count]]
