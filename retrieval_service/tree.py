@@ -7,6 +7,9 @@ from dataclasses import dataclass, field
 class Paragraph:
     id: str  # the corpus's own, where it has one
     text: str
+    # The row's `contents` exactly as the corpus has it, title included.
+    contents: str | None = field(default=None, compare=False)
+    verbatim: bool = field(default=False, compare=False)  # whether it holds a block of code or maths
 
 
 @dataclass

@@ -13,7 +13,8 @@ import pyarrow as pa
 from retrieval_service.tree import Paragraph, Section
 
 TEXT = pa.large_string()
-PASSAGES = pa.schema({"corpus_id": TEXT, "text": TEXT, "parent": pa.int32()})
+# `contents` is null where it would equal `_usual_contents`, as it does for most of wiki-18.
+PASSAGES = pa.schema({"corpus_id": TEXT, "text": TEXT, "parent": pa.int32(), "contents": TEXT})
 SECTIONS = pa.schema(
     {
         "title": TEXT,
@@ -26,6 +27,10 @@ SECTIONS = pa.schema(
 )
 NO_PARENT = -1
 BATCH_ROWS = 32_768
+
+
+def _usual_contents(title: str, text: str) -> str:
+    return f'"{title}"\n{text}'
 
 
 class _Table:
@@ -54,22 +59,23 @@ def write_store(documents: Iterable[Section], folder: Path, advance: Callable[[i
     passages = _Table(folder / "passages.arrow", PASSAGES)
     sections = _Table(folder / "sections.arrow", SECTIONS)
 
-    def add(section: Section, parent: int) -> None:
+    def add(section: Section, parent: int, title: str) -> None:
         number, start = len(sections), len(passages)
         row = [section.title, section.summary, parent, start]
         sections.rows.append(row)
         for child in section.children:
             if isinstance(child, Paragraph):
-                passages.rows.append([child.id, child.text, number])
+                usual = child.contents == _usual_contents(title, child.text)
+                passages.rows.append([child.id, child.text, number, None if usual else child.contents])
             else:
-                add(child, number)
+                add(child, number, title)
         row += [len(passages), len(sections)]
         if len(passages) == start:  # nothing to find or to show
             sections.rows.pop()
 
     for document in documents:
         before = len(passages)
-        add(document, NO_PARENT)
+        add(document, NO_PARENT, document.title)
         advance(len(passages) - before)
         if len(passages.rows) >= BATCH_ROWS:
             passages.flush()
@@ -84,7 +90,8 @@ class Store:
             pa.ipc.open_file(pa.memory_map(str(folder / f"{name}.arrow"))).read_all()
             for name in ("passages", "sections")
         )
-        self._corpus_id, self._text, self._owner = passages.columns
+        self._corpus_id, self._text, self._owner = passages.columns[:3]
+        self._contents = passages["contents"] if "contents" in passages.column_names else None
         self._title, self._summary, self._parent, self._start, self._stop, self._next = sections.columns
         self.passages: int = passages.num_rows
         self.sections: int = sections.num_rows
@@ -94,6 +101,15 @@ class Store:
 
     def text(self, passage: int) -> str:
         return self._text[passage].as_py()
+
+    def contents(self, passage: int) -> str:
+        """Returns a passage with its title as the corpus has it, or else in Search-R1's layout."""
+        own = None if self._contents is None else self._contents[passage].as_py()
+        return (
+            _usual_contents(self.title(self.ancestors(passage)[0]), self.text(passage))
+            if own is None
+            else own
+        )
 
     def corpus_id(self, passage: int) -> str:
         return self._corpus_id[passage].as_py()

@@ -5,7 +5,7 @@ from itertools import chain, groupby
 from pathlib import Path
 
 from deepcontrol_core.errors import UserError
-from retrieval_service.readers.documents import read_document
+from retrieval_service.readers.documents import format_of, read_documents
 from retrieval_service.readers.folders import corpus_files
 from retrieval_service.readers.rows import corpus_rows, documents_from_rows
 from retrieval_service.readers.splitting import split_paragraphs
@@ -15,9 +15,10 @@ from retrieval_service.tree import Paragraph, Section
 def read_corpus(paths: Sequence[Path], *, split_long: bool = True) -> Iterator[Section]:
     """Leaves come in row order. Without `split_long`, row i is leaf i, as a prebuilt index needs."""
     found = False
-    for is_document, files in groupby(corpus_files(paths), key=lambda file: file.is_document):
-        if is_document:
-            documents: Iterator[Section] = (read_document(file.path, file.name) for file in files)
+    documents: Iterator[Section]
+    for kind, files in groupby(corpus_files(paths), key=lambda file: format_of(file.path)):
+        if kind:
+            documents = (each for file in files for each in read_documents(file.path, file.name, kind))
         else:
             # Together, since an article may run on from one shard into the next.
             rows = chain.from_iterable(corpus_rows(file.path) for file in files)
@@ -28,8 +29,8 @@ def read_corpus(paths: Sequence[Path], *, split_long: bool = True) -> Iterator[S
                 yield split_paragraphs(document) if split_long else document
     if not found:
         raise UserError(
-            f"No text in {', '.join(map(str, paths))}. Give Markdown, HTML, text or PDF files, "
-            "or a table with `title` and `text`."
+            f"No text in {', '.join(map(str, paths))}. Give Markdown, reStructuredText, HTML, text or PDF "
+            "files, or a table with `title` and `text`."
         )
 
 

@@ -1,30 +1,32 @@
 """Which files make up a corpus."""
 
 import hashlib
+import json
 import logging
 import os
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
 from deepcontrol_core import tables
 from deepcontrol_core.tables.cells import MissingColumnError
 from deepcontrol_core.tables.files import inner_name, reading
-from retrieval_service.readers import documents
+from retrieval_service.readers.documents import format_of
 from retrieval_service.readers.rows import corpus_rows
 
 logger = logging.getLogger(__name__)
+
+_PASSED_OVER = ".", "~$", "__MACOSX", "node_modules"
+_MARKERS = "run.json", "evaluation.json", "index.json", "deepcontrol.json"
+_GENERATED = {"_sources": "searchindex.js", "_build": "conf.py"}  # each with the file that stands beside it
 
 
 class CorpusFile(NamedTuple):
     path: Path
     name: str  # begins the ids of a document's paragraphs, so it does not change when the folder moves
-
-    @property
-    def is_document(self) -> bool:
-        return self.path.suffix.lower() in documents.SUFFIXES
 
 
 def corpus_files(paths: Sequence[Path], *, warn: bool = True) -> list[CorpusFile]:
@@ -39,7 +41,8 @@ def corpus_files(paths: Sequence[Path], *, warn: bool = True) -> list[CorpusFile
     files: dict[Path, CorpusFile] = {}
     for path in paths:
         for file in _readable(path, warn) if path.is_dir() else [path]:
-            files.setdefault(file.resolve(), CorpusFile(file, Path(os.path.relpath(file, base)).as_posix()))
+            name = _printable(Path(os.path.relpath(file, base)).as_posix())
+            files.setdefault(file.resolve(), CorpusFile(file, name))
     return list(files.values())
 
 
@@ -53,29 +56,55 @@ def corpus_digest(paths: Sequence[Path]) -> str:
     return digest.hexdigest()
 
 
+def _printable(name: str) -> str:
+    r"""Spells out the bytes of a file's name that are not UTF-8, as in `caf\xe9.md`."""
+    return os.fsencode(name).decode(errors="backslashreplace")
+
+
 def _readable(folder: Path, warn: bool) -> Iterator[Path]:
-    left_out: Counter[str] = Counter()
-    for path in _walk(folder, set()):
-        if path.suffix.lower() in documents.SUFFIXES or _holds_passages(path):
+    """Yields the documents and tables of passages in a folder, and then says what it left out."""
+    left_out: defaultdict[str, Counter[str]] = defaultdict(Counter)
+    seen: set[Path] = set()
+    waiting = [folder]
+    while waiting:
+        path = waiting.pop()
+        if path is not folder and (reason := _why_left_out(path)):
+            left_out[reason][str(path.relative_to(folder))] += 1
+        elif path.is_dir():
+            if (real := path.resolve()) not in seen:
+                seen.add(real)
+                with reading(path):
+                    entries = [entry for entry in path.iterdir() if not entry.name.startswith(_PASSED_OVER)]
+                waiting += sorted(entries, key=_natural_order, reverse=True)
+        elif format_of(path) or _holds_passages(path):
             yield path
         else:
-            left_out[path.name if path.suffix.lower() in tables.SUFFIXES else f"*{path.suffix}"] += 1
-    if left_out and warn:
-        kinds = ", ".join(kind for kind, _ in left_out.most_common(10))
-        logger.warning(
-            "%s: left out %d files that hold no readable passages: %s", folder, left_out.total(), kinds
-        )
+            kind = path.name if path.suffix.lower() in tables.SUFFIXES else f"*{path.suffix}"
+            left_out["files that hold no readable passages"][kind] += 1
+    for reason, names in left_out.items() if warn else ():
+        listed = _printable(", ".join(name for name, _ in names.most_common(10)))
+        logger.warning("%s: left out %d %s: %s", folder, names.total(), reason, listed)
 
 
-def _walk(folder: Path, seen: set[Path]) -> Iterator[Path]:
-    if folder.resolve() in seen:
-        return
-    seen.add(folder.resolve())
-    with reading(folder):
-        entries = sorted(folder.iterdir(), key=_natural_order)
-    for path in entries:
-        if not path.name.startswith((".", "~$", "__MACOSX", "node_modules")):
-            yield from _walk(path, seen) if path.is_dir() else [path]
+def _why_left_out(path: Path) -> str | None:
+    if not path.is_dir():
+        return None if path.is_file() else "pipes, devices or links that lead nowhere"
+    if _is_output(path):
+        return "folders that DeepControl wrote"
+    if path.name in _GENERATED and (path.parent / _GENERATED[path.name]).is_file():
+        return "folders that repeat a Sphinx site's pages"
+    return None
+
+
+def _is_output(folder: Path) -> bool:
+    """Says whether it holds a run, an evaluation, an index or a model. Each marks itself with a format."""
+    for marker in (folder / name for name in _MARKERS):
+        with suppress(OSError, ValueError, RecursionError):
+            if marker.is_file() and marker.stat().st_size < 2**24:
+                fields = json.loads(marker.read_bytes())
+                if isinstance(fields, dict) and isinstance(fields.get("format"), int):
+                    return True
+    return False
 
 
 def _natural_order(path: Path) -> tuple[list[str], str]:

@@ -1,5 +1,6 @@
 """A PDF's text layer. Headings are the lines that its bookmarks name, or else those in larger type."""
 
+import io
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -33,16 +34,13 @@ class _Run(NamedTuple):
     in_margin: bool
 
 
-def pdf_blocks(path: Path) -> list[Block]:
+def pdf_blocks(path: Path, content: bytes) -> list[Block]:
     try:
-        bookmarks = _bookmarks(path)
-        pages = [
-            [*_runs(page, page.height)] for page in extract_pages(path, laparams=LAParams(all_texts=True))
-        ]
+        bookmarks = _bookmarks(content)
+        layouts = extract_pages(io.BytesIO(content), laparams=LAParams(all_texts=True))
+        pages = [[*_runs(page, page.height)] for page in layouts]
     except PDFEncryptionError:
         raise UserError(f"{path} is protected by a password. Save a copy without one.") from None
-    except OSError:
-        raise
     except Exception as error:  # pdfminer meets a damaged file with all kinds of built-in errors
         raise UserError(f"{path} is not a readable PDF ({error!r}). Export or copy it again.") from None
     runs = _without_running_heads(pages)
@@ -68,9 +66,9 @@ def pdf_blocks(path: Path) -> list[Block]:
     return blocks
 
 
-def _bookmarks(path: Path) -> dict[str, int]:
-    with path.open("rb") as file, suppress(PDFNoOutlines, RecursionError):
-        outlines = PDFDocument(PDFParser(file)).get_outlines()
+def _bookmarks(content: bytes) -> dict[str, int]:
+    with suppress(PDFNoOutlines, RecursionError):
+        outlines = PDFDocument(PDFParser(io.BytesIO(content))).get_outlines()
         return {_key(title): level for level, title, *_ in outlines if _key(title)}
     return {}
 

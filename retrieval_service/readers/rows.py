@@ -1,23 +1,36 @@
 """Corpora that are tables: wiki-18, DPR, BEIR, KILT, and the paragraphs that come with questions."""
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from deepcontrol_core.bundles import contexts, unnest
 from deepcontrol_core.tables import read_rows
-from deepcontrol_core.tables.cells import Row, Rows, as_id, as_text, as_texts, first_of, require
-from retrieval_service.readers.outline import add_paragraph
+from deepcontrol_core.tables.cells import (
+    Row,
+    Rows,
+    as_id,
+    as_text,
+    as_texts,
+    first_of,
+    make_row,
+    require,
+    unflatten,
+)
+from retrieval_service.readers.outline import LONGEST_HEADING, add_paragraph
 from retrieval_service.tree import Paragraph, Section
 
 ID = ("id", "_id", "docid", "doc_id", "pid", "wikipedia_id")
 TITLE = ("title", "wikipedia_title")
-TEXT = ("text", "contents", "content", "passage", "body")
+TEXT = ("text", "contents", "content", "passage", "body", "page_content")
+METADATA = ("metadata", "meta")  # where LangChain, LlamaIndex and Haystack keep the title
 BUNDLED = ("context", "paragraphs")
 COLUMNS = (*TEXT, *BUNDLED, *TITLE, *ID, "section", "summary")
 
 Part = tuple[list[str], str]  # a paragraph's headings, outermost first, and its text
 
 _LONGEST_BARE_TITLE = 100
+_AFTER_TITLE = re.compile(r"[\n\t]")
 
 
 def corpus_rows(path: Path) -> Rows:
@@ -46,16 +59,24 @@ def documents_from_rows(rows: Rows, *, whole_rows: bool) -> Iterator[Section]:
             document = Section(title)
         if "summary" in row and not document.summary:
             document.summary = as_text(place, row["summary"]) or None
+        contents = value if isinstance(value := row.get("contents"), str) and len(parts) == 1 else None
         for headings, text in parts:
-            add_paragraph(document, headings, Paragraph(own_id, text))
+            add_paragraph(place, document, headings, Paragraph(own_id, text, contents))
     if document is not None:
         yield document
     for title, paragraphs in bundled.items():
         yield Section(title, [*paragraphs.values()])
 
 
+def _title(place: str, row: Row) -> str:
+    title = first_of(row, TITLE)
+    if title is None and isinstance(metadata := unflatten(first_of(row, METADATA)), dict):
+        title = first_of(make_row(metadata), TITLE)
+    return as_text(place, title)
+
+
 def _title_and_parts(place: str, row: Row, whole: bool) -> tuple[str, list[Part]]:
-    title, value = as_text(place, first_of(row, TITLE)), first_of(row, TEXT)
+    title, value = _title(place, row), first_of(row, TEXT)
     if isinstance(value, dict):  # KILT on the Hub
         value = value.get("paragraph", value)
     if isinstance(value, list):
@@ -63,33 +84,38 @@ def _title_and_parts(place: str, row: Row, whole: bool) -> tuple[str, list[Part]
         return title, parts if parts and not whole else [([], "\n".join(text for _, text in parts))]
     text = as_text(place, value)
     if value is row.get("contents"):
-        title, text = _title_and_text(title, text)
+        title, text = title_and_text(title, text)
     return title, [(as_texts(place, row["section"]) if "section" in row else [], text)]
 
 
-def _title_and_text(title: str, contents: str) -> tuple[str, str]:
-    """wiki-18 begins with its title on a line of its own, quoted as in CSV unless it is one word."""
-    first, newline, rest = contents.partition("\n")
-    first = first.rstrip()
+def title_and_text(title: str, contents: str) -> tuple[str, str]:
+    """Takes the title off the start of `contents`, where a line break or a tab follows it.
+
+    wiki-18 quotes a title as in CSV, unless it is one word. `title` is the row's own, if it has one.
+    """
+    first, *after = _AFTER_TITLE.split(contents, maxsplit=1)
+    first, rest = first.rstrip(), "".join(after)
     quoted = len(first) > 1 and first[0] == first[-1] == '"'
     heading = first[1:-1].replace('""', '"') if quoted else first
     if title:
         return title, rest.lstrip() if heading == title else contents
-    if (newline and quoted) or ((newline or quoted) and len(first) <= _LONGEST_BARE_TITLE):
+    if (after and quoted and len(first) <= LONGEST_HEADING) or (
+        (after or quoted) and len(first) <= _LONGEST_BARE_TITLE
+    ):
         return heading, rest.lstrip()
     return "", contents
 
 
 def _kilt_parts(title: str, lines: list[str]) -> list[Part]:
     """Paragraphs with their headings. KILT writes `Section::::History.:Variants.` and `BULLET::::- item`."""
-    parts: list[Part] = []
+    parts: list[tuple[list[str], list[str]]] = []
     headings: list[str] = []
     for line in lines[1:] if lines[:1] == [title] else lines:
         if line.startswith("Section::::"):
             headings = line.removeprefix("Section::::").removesuffix(".").split(".:")
         elif line.startswith("BULLET::::") and parts and parts[-1][0] == headings:
             # An item means little without its list and the sentence that leads to it.
-            parts[-1] = headings, f"{parts[-1][1]}\n{line.removeprefix('BULLET::::')}"
+            parts[-1][1].append(line.removeprefix("BULLET::::"))
         else:
-            parts.append((headings, line.removeprefix("BULLET::::")))
-    return parts
+            parts.append((headings, [line.removeprefix("BULLET::::")]))
+    return [(headings, "\n".join(texts)) for headings, texts in parts]

@@ -1,18 +1,23 @@
-"""Paragraphs too long for an encoder or an observation are cut at sentence ends."""
+"""Cuts paragraphs that are too long for an encoder or an observation: prose at sentence ends."""
 
+from array import array
 from bisect import bisect_left, bisect_right
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 import regex
 
 from deepcontrol_core.scores import UNSPACED
+from deepcontrol_core.tables.cells import clean
 from retrieval_service.index.summary import SENTENCE_END
 from retrieval_service.tree import Paragraph, Section
 
 MAX_WORDS = 300
-PIECE_WORDS = 150
+# Code and maths mean little in pieces, so they stay whole up to about what one observation can show.
+MAX_VERBATIM_WORDS = 600
 
 _WORD = regex.compile(rf"[{UNSPACED}]\p{{M}}*|[^\s{UNSPACED}]{{1,50}}")
+_BLANK_LINE = regex.compile(r"\n\n")
+_LINE_END = regex.compile(r"\n")
 
 
 def split_paragraphs(section: Section) -> Section:
@@ -24,9 +29,22 @@ def split_paragraphs(section: Section) -> Section:
         elif _surely_short(child.text):
             children.append(child)
         else:
-            children += (Paragraph(child.id, piece) for piece in _pieces(child.text))
+            children += _split(child)
     section.children = children
     return section
+
+
+def _split(paragraph: Paragraph) -> list[Paragraph]:
+    if paragraph.verbatim:
+        pieces = [*_pieces(paragraph.text, MAX_VERBATIM_WORDS, (_BLANK_LINE, _LINE_END))]
+    else:
+        pieces = [piece.lstrip() for piece in _pieces(paragraph.text, MAX_WORDS, (SENTENCE_END,))]
+    if len(pieces) == 1:
+        return [paragraph]
+    if not (contents := clean(paragraph.contents or "")).endswith(paragraph.text):
+        return [Paragraph(paragraph.id, piece) for piece in pieces]
+    title_line = contents.removesuffix(paragraph.text)
+    return [Paragraph(paragraph.id, piece, title_line + piece) for piece in pieces]
 
 
 def _surely_short(text: str) -> bool:
@@ -35,23 +53,25 @@ def _surely_short(text: str) -> bool:
     return text.count(" ") + text.count("\n") + text.count("\t") + extra_bytes + len(text) // 50 < MAX_WORDS
 
 
-def _pieces(text: str) -> Iterator[str]:
-    starts = [match.start() for match in _WORD.finditer(text)]
+def _pieces(text: str, most: int, breaks: Sequence[regex.Pattern[str]]) -> Iterator[str]:
+    """Cuts a text of over `most` words into pieces of about half that, at the first of `breaks` in reach."""
+    starts = array("q", (match.start() for match in _WORD.finditer(text)))
     total = len(starts)
-    if total <= MAX_WORDS:
+    if total <= most:
         yield text
         return
-    # Each sentence end, as the number of words before it.
-    ends = {bisect_left(starts, match.end()): match.end() for match in SENTENCE_END.finditer(text)}
-    counts = [count for count in ends if count < total]
+    # The places to cut, by the number of words before each.
+    ends = [{bisect_left(starts, m.end()): m.end() for m in pattern.finditer(text)} for pattern in breaks]
+    counts = [[count for count in places if count < total] for places in ends]
     done = offset = 0
-    while (pieces := round((total - done) / PIECE_WORDS)) > 1:
+    while (pieces := round(2 * (total - done) / most)) > 1:
         aim = done + (total - done) // pieces
-        near = counts[bisect_right(counts, done) : bisect_right(counts, done + MAX_WORDS)]
-        if not near and total - done <= MAX_WORDS:
+        in_reach = (each[bisect_right(each, done) : bisect_right(each, done + most)] for each in counts)
+        near = next(filter(None, in_reach), [])
+        if not near and total - done <= most:
             break
         done = min(near, key=lambda count: abs(count - aim), default=aim)
-        end = ends.get(done, starts[done])
-        yield text[offset:end].strip()
+        end = next((places[done] for places in ends if done in places), starts[done])
+        yield text[offset:end].lstrip("\n").rstrip()
         offset = end
-    yield text[offset:].strip()
+    yield text[offset:].lstrip("\n")
