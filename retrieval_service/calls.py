@@ -7,9 +7,11 @@ from typing import Annotated, Literal
 from pydantic import Field, with_config
 
 TOKEN_VARIABLE = "DEEPCONTROL_RETRIEVAL_TOKEN"
-MAX_ITEMS = 4096  # in one request
-MAX_RESULTS = 65_536  # in one response: as `results_asked` counts them
+MAX_ITEMS = 16_384  # in one request
+MAX_RESULTS = 131_072  # in one response: as `results_asked` counts them
 MAX_BODY_BYTES = 16 * 2**20
+MAX_HEAD_BYTES = 2**20
+TRANSFER_SECONDS = 60  # for a client to send a request, or to take an answer
 MAX_DEPTH = 2048  # passages ranked for one query
 # A few fixed depths, so that queries batch together and no result depends on its batch.
 DEPTHS = 32, 256, MAX_DEPTH

@@ -10,7 +10,9 @@ from typing import Any
 from ray import serve
 
 from actors.engines.interface import EngineOptions
+from deepcontrol.agent.answer import Answer
 from deepcontrol.agent.chat_api import TOKEN_VARIABLE, Event, create_api
+from deepcontrol.agent.chat_request import Asked
 from deepcontrol.cluster import connection
 from deepcontrol.cluster.layout import cluster_layout
 from deepcontrol.cluster.mirror import Mirror
@@ -22,6 +24,14 @@ from retrieval_service.rankers.hardware import Hardware
 from retrieval_service.server.app import index_replicas
 from retrieval_service.server.deployment import COMMON, HttpGateway, behind_gateway, remove, start_serve
 from retrieval_service.server.http_api import token_for
+
+
+def within(answer: Answer, max_tokens: int | None, tokenizer: Any) -> Answer:
+    """Cuts an answer's text to a request's `max_tokens`."""
+    tokens = tokenizer.encode(answer.text or "", add_special_tokens=False)
+    if max_tokens is None or len(tokens) <= max_tokens:
+        return answer
+    return replace(answer, text=tokenizer.decode(tokens[:max_tokens]), end="token_limit")
 
 
 class AgentReplica:
@@ -39,14 +49,16 @@ class AgentReplica:
         if settings.protocol.kind != "direct":
             await self.agent.retriever.search("ready", 1)
 
-    async def events(self, question: str, temperature: float, seed: int) -> AsyncIterator[Event]:
+    async def events(self, asked: Asked) -> AsyncIterator[Event]:
         turns: asyncio.Queue[Turn | None] = asyncio.Queue()
-        answering = asyncio.create_task(self.agent.answer(question, turns.put_nowait, temperature, seed))
+        answering = asyncio.create_task(
+            self.agent.answer(asked.question, turns.put_nowait, asked.temperature, asked.seed)
+        )
         answering.add_done_callback(lambda _: turns.put_nowait(None))
         try:
             while turn := await turns.get():
                 yield turn
-            yield answering.result()
+            yield within(answering.result(), asked.max_tokens, self.agent.chat.tokenizer)
         except (UserError, RetrievalError) as error:
             yield error  # raised, it would reach the client wrapped in a traceback
         finally:
@@ -57,8 +69,8 @@ class AgentGateway(HttpGateway):
     async def __init__(  # type: ignore[misc]
         self, replicas: Any, name: str, host: str, port: int, token_digest: bytes | None
     ) -> None:
-        async def events(question: str, temperature: float, seed: int) -> AsyncIterator[Event]:
-            response = replicas.events.options(stream=True).remote(question, temperature, seed)
+        async def events(asked: Asked) -> AsyncIterator[Event]:
+            response = replicas.events.options(stream=True).remote(asked)
             try:
                 async for event in response:
                     yield event

@@ -1,5 +1,6 @@
 """OpenAI's chat interface, on top of an agent. The steps are the reasoning, and the answer is the content."""
 
+import asyncio
 import json
 import secrets
 import time
@@ -10,53 +11,38 @@ from typing import Any
 from fastapi import FastAPI, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse, StreamingResponse
-from pydantic import BaseModel, Field
 
 from deepcontrol.agent.answer import Answer
+from deepcontrol.agent.chat_request import Asked, Completion
 from deepcontrol.runs.trajectories import turn_text
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.records import Turn
 from retrieval_service import calls
-from retrieval_service.server.http_api import RequestGuard
+from retrieval_service.server.http_api import RequestGuard, documented_api
 
 # Not the retriever's: who may ask questions need not be allowed to read the whole corpus.
 TOKEN_VARIABLE = "DEEPCONTROL_AGENT_TOKEN"
-QUESTION_CHARACTERS = 32_000
-STATUS = {UserError: 400, RetrievalError: 503}
+ANSWER_SECONDS = 600
+STATUS = {UserError: 400, RetrievalError: 503, TimeoutError: 504}
 
-# (question, temperature, seed) to each turn, and then the answer or what prevented one.
-Event = Turn | Answer | UserError | RetrievalError
-Events = Callable[[str, float, int], AsyncIterator[Event]]
-
-
-class Part(BaseModel):
-    text: str | None = None
+# A request gives each turn, and then the answer or what prevented one.
+Event = Turn | Answer | UserError | RetrievalError | TimeoutError
+Events = Callable[[Asked], AsyncIterator[Event]]
 
 
-class Message(BaseModel):
-    role: str
-    content: str | list[Part] | None = None
-
-
-class Completion(BaseModel):
-    messages: list[Message]
-    stream: bool | None = None
-    stream_options: dict[str, bool] | None = None
-    temperature: float | None = Field(None, ge=0, le=2)
-    seed: int | None = None
-    n: int | None = Field(None, ge=1, le=1)
-
-    def question(self) -> str:
-        content = next((m.content for m in reversed(self.messages) if m.role == "user"), None) or ""
-        if isinstance(content, list):
-            if any(part.text is None for part in content):
-                raise UserError("The agent reads text only.")
-            content = "\n".join(part.text or "" for part in content)
-        if not 0 < len(content.strip()) <= QUESTION_CHARACTERS:
-            raise UserError(
-                f"The last user message must be a question of 1 to {QUESTION_CHARACTERS:,} characters."
-            )
-        return content
+async def _in_time(stream: AsyncIterator[Event]) -> AsyncIterator[Event]:
+    """Passes events on until the deadline, which cancels the episode."""
+    deadline = asyncio.get_running_loop().time() + ANSWER_SECONDS
+    while True:
+        try:
+            async with asyncio.timeout_at(deadline):
+                event = await anext(stream, None)
+        except TimeoutError:
+            yield TimeoutError(f"The agent did not answer within {ANSWER_SECONDS} seconds.")
+            return
+        if event is None:
+            return
+        yield event
 
 
 def _error(status: int, message: str) -> dict[str, Any]:
@@ -76,13 +62,14 @@ class Guard(RequestGuard):
 
 
 def create_api(events: Events, model: str, token_digest: bytes | None) -> FastAPI:
-    api = FastAPI(title="DeepControl agent", version="1", redoc_url=None)
+    api = documented_api("DeepControl agent", "A search agent behind OpenAI's chat interface.")
     api.add_middleware(Guard, token_digest=token_digest)
     started = int(time.time())
 
     @api.exception_handler(UserError)
     @api.exception_handler(RetrievalError)
-    async def failed(request: Request, error: UserError | RetrievalError) -> Response:
+    @api.exception_handler(TimeoutError)
+    async def failed(request: Request, error: Exception) -> Response:
         return JSONResponse(_error(STATUS[type(error)], str(error)), STATUS[type(error)])
 
     @api.exception_handler(RequestValidationError)
@@ -93,20 +80,18 @@ def create_api(events: Events, model: str, token_digest: bytes | None) -> FastAP
     @api.post("/v1/chat/completions")
     async def complete(body: Completion) -> Response:
         """Answers the last user message."""
-        seed = secrets.randbits(32) if body.seed is None else body.seed % 2**32
-        stream = events(body.question(), body.temperature or 0.0, seed)
+        stream = _in_time(events(body.asked()))
         head = {"id": f"chatcmpl-{secrets.token_hex(12)}", "created": int(time.time()), "model": model}
         if not isinstance(first := await anext(stream), Turn):
             raise first  # type: ignore[misc]  # while a status can still be sent
         if body.stream:
-            usage = bool((body.stream_options or {}).get("include_usage"))
-            return StreamingResponse(_chunks(head, first, stream, usage), media_type="text/event-stream")
+            return StreamingResponse(_chunks(head, first, stream, body), media_type="text/event-stream")
         last = [event async for event in stream][-1]
         if not isinstance(last, Answer):
             raise last  # type: ignore[misc]
         message = {
             "role": "assistant",
-            "content": last.text or "",
+            "content": body.content(last.text),
             "reasoning_content": "".join(map(_step, last.turns)),
         }
         choice = {"index": 0, "message": message, "finish_reason": _finish_reason(last)}
@@ -127,7 +112,7 @@ def create_api(events: Events, model: str, token_digest: bytes | None) -> FastAP
 
 
 async def _chunks(
-    head: dict[str, Any], first: Turn, rest: AsyncIterator[Event], usage: bool
+    head: dict[str, Any], first: Turn, rest: AsyncIterator[Event], body: Completion
 ) -> AsyncIterator[str]:
     def chunk(delta: dict[str, str] | None, finish: str | None = None, **more: Any) -> str:
         choices = [] if delta is None else [{"index": 0, "delta": delta, "finish_reason": finish}]
@@ -140,9 +125,9 @@ async def _chunks(
         if isinstance(event, Turn):
             yield chunk({"reasoning_content": _step(event)})
         elif isinstance(event, Answer):
-            yield chunk({"content": event.text or ""})
+            yield chunk({"content": body.content(event.text)})
             yield chunk({}, _finish_reason(event), **_citations(event))
-            if usage:
+            if (body.stream_options or {}).get("include_usage"):
                 yield chunk(None, **_usage(event))
         else:
             yield f"data: {json.dumps(_error(STATUS[type(event)], str(event)))}\n\n"

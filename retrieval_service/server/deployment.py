@@ -11,6 +11,7 @@ from ray._common.tls_utils import add_port_to_grpc_server
 from ray.serve._private import replica as serve_replica
 
 from deepcontrol_core.errors import UserError
+from retrieval_service.server.connections import http_server
 from retrieval_service.server.http_api import listen
 
 QUIET = {"log_level": "WARNING", "enable_access_log": False}
@@ -33,10 +34,7 @@ class HttpGateway:
     """Listens itself: Serve's proxy makes an actor call for each request, and has one port a cluster."""
 
     def start(self, api: Any, host: str, port: int) -> None:
-        import uvicorn
-
-        config = uvicorn.Config(api, log_config=None, access_log=False, timeout_keep_alive=120, ws="none")
-        self.server = uvicorn.Server(config)
+        self.server = http_server(api)
         self.serving = asyncio.create_task(self.server.serve([listen(host, port)]))
 
     async def check_health(self) -> None:

@@ -7,12 +7,14 @@ import ipaddress
 import os
 import socket
 from collections.abc import Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from fastapi import Body, FastAPI, Request, Response
+from fastapi import Body, FastAPI, Request, Response, Security
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
-from pydantic import BaseModel, Field
+from fastapi.security import HTTPBearer
+from fastapi_offline import FastAPIOffline
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from deepcontrol_core.errors import RetrievalError, UserError
@@ -22,6 +24,7 @@ from retrieval_service.calls import Expand, Search
 from retrieval_service.clients.batching import BatchedRetriever
 
 OPEN_PATHS = "/health", "/ready", "/docs", "/openapi.json"
+DOCS_FILES = "/docs/files"
 Items = Body(max_length=calls.MAX_ITEMS)
 DESCRIPTION = f"""Search and expand over evidence trees.
 
@@ -30,10 +33,23 @@ A request may hold {calls.MAX_BODY_BYTES // 2**20} MiB and {calls.MAX_ITEMS:,} i
 and ranks at most {calls.MAX_DEPTH:,} passages. A hit lists at most {calls.MAX_HIT_PASSAGES} of them."""
 
 
-class Retrieve(BaseModel):
-    queries: list[str] = Field(max_length=calls.MAX_ITEMS)
+class Retrieve(BaseModel, extra="forbid"):  # Otherwise a misnamed `top_k` would silently give three.
+    queries: list[str] | None = Field(None, max_length=calls.MAX_ITEMS, description="As Search-R1 sends them")
+    query: str | None = Field(None, description="In place of `queries`, as SkyRL sends it")
     topk: int | None = Field(None, ge=0, description="3 if missing or 0")
     return_scores: bool = False
+
+    model_config = ConfigDict(json_schema_extra={"examples": [{"queries": ["refunds"], "topk": 3}]})
+
+    @model_validator(mode="after")
+    def _one_of_both(self) -> Self:
+        if (self.queries is None) == (self.query is None):
+            raise ValueError("Send either `queries`, a list, or one `query`.")
+        return self
+
+    def searches(self) -> list[Search]:
+        queries = [self.query] if self.query is not None else self.queries or []
+        return [Search(query, self.topk or 3) for query in queries]
 
 
 def digest(token: str) -> bytes:
@@ -90,7 +106,8 @@ class RequestGuard:
         self.app, self.token_digest = app, token_digest
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        checked = scope["type"] == "http" and scope["path"] not in OPEN_PATHS
+        path = scope.get("path", "")
+        checked = scope["type"] == "http" and not (path in OPEN_PATHS or path.startswith(f"{DOCS_FILES}/"))
         refusal = self._refusal(Request(scope)) if checked else None
         await (refusal or self.app)(scope, receive, send)
 
@@ -108,6 +125,19 @@ class RequestGuard:
         return None
 
 
+def documented_api(title: str, description: str) -> FastAPI:
+    """Returns an API whose `/docs` page needs no network and has a place for the token."""
+    token = Security(HTTPBearer(scheme_name="Token", auto_error=False))  # `RequestGuard` checks it.
+    return FastAPIOffline(
+        title=title,
+        version="1",
+        description=description,
+        redoc_url=None,
+        static_url=DOCS_FILES,
+        dependencies=[token],
+    )
+
+
 def _within_limit(items: Sequence[Search | Expand]) -> Sequence[Search | Expand]:
     if calls.results_asked(items) > calls.MAX_RESULTS:
         raise UserError(f"A request may ask for {calls.MAX_RESULTS:,} results in all. Send several.")
@@ -116,7 +146,7 @@ def _within_limit(items: Sequence[Search | Expand]) -> Sequence[Search | Expand]
 
 def create_api(retriever: BatchedRetriever, probe: BatchedRetriever, token_digest: bytes | None) -> FastAPI:
     """`probe` reaches the same replicas, but gives up quickly."""
-    api = FastAPI(title="DeepControl retrieval", version="1", description=DESCRIPTION, redoc_url=None)
+    api = documented_api("DeepControl retrieval", DESCRIPTION)
     api.add_middleware(RequestGuard, token_digest=token_digest)
 
     @api.exception_handler(UserError)
@@ -134,7 +164,7 @@ def create_api(retriever: BatchedRetriever, probe: BatchedRetriever, token_diges
     @api.post("/retrieve", response_model=dict[str, list[list[dict[str, Any]]]])
     async def retrieve(body: Retrieve) -> Response:
         """Search-R1's call: the best passages for each query, as `{id, contents}`."""
-        searches = _within_limit([Search(query, body.topk or 3) for query in body.queries])
+        searches = _within_limit(body.searches())
 
         def entry(name: str, title: str, text: str, score: float) -> dict[str, Any]:
             document = {"id": name, "contents": f'"{title}"\n{text}'}

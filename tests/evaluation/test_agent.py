@@ -145,6 +145,9 @@ def test_the_openai_client_talks_to_the_served_agent(smoke_run, question, answer
         assert whole.citations == [vars(citation) for citation in answer.citations]
         assert whole.usage.total_tokens == answer.tokens
 
+        short = ask(question, max_tokens=1).choices[0].message.content
+        assert (answer.text or "").startswith(short)
+
         parts = [{"type": "text", "text": question}]
         *chunks, last = ask(parts, stream=True, stream_options={"include_usage": True})
         deltas = [chunk.choices[0].delta for chunk in chunks]
@@ -204,8 +207,19 @@ def test_without_a_token_it_serves_loopback_only(monkeypatch):
     assert refused.status_code == 403 and TOKEN_VARIABLE in refused.json()["error"]["message"]
 
 
+def test_max_tokens_cuts_the_answer(tiny_model):
+    from deepcontrol.agent.app import within
+
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model)
+    whole = Answer("Who?", "the river and the town", "answered", [], [], 9, 9)
+    assert within(whole, None, tokenizer) == within(whole, 100, tokenizer) == whole
+    cut = within(whole, 2, tokenizer)
+    assert (len(tokenizer.encode(cut.text, add_special_tokens=False)), cut.end) == (2, "token_limit")
+    assert whole.text.startswith(cut.text)
+
+
 def test_a_failed_retriever_is_an_error_and_not_an_empty_answer():
-    async def events(question, temperature, seed):
+    async def events(asked):
         yield Turn(0, 1, "<search>x</search>", "search")
         yield RetrievalError("down")
 

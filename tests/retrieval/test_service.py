@@ -128,13 +128,13 @@ def test_a_request_just_past_a_limit_is_told_the_limit(url):
     most = [{"query": "", "k": MAX_RESULTS // MAX_ITEMS}] * MAX_ITEMS
     assert post(f"{url}/search", most).json() == [[]] * MAX_ITEMS
     for path, body, status, limit in [
-        ("search", [*most, {"query": "", "k": 0}], 422, "4096"),
-        ("expand", [{"node": "s0"}] * (MAX_ITEMS + 1), 422, "4096"),
-        ("vectors", ["p0"] * (MAX_ITEMS + 1), 422, "4096"),
-        ("retrieve", {"queries": [""] * (MAX_ITEMS + 1)}, 422, "4096"),
-        ("search", [*most[1:], {"query": "", "k": 17}], 422, "65,536"),
-        ("retrieve", {"queries": [""] * MAX_ITEMS, "topk": 17}, 422, "65,536"),
-        ("expand", [{"node": "s0", "limit": 10**9}] * 33, 422, "65,536"),
+        ("search", [*most, {"query": "", "k": 0}], 422, "16384"),
+        ("expand", [{"node": "s0"}] * (MAX_ITEMS + 1), 422, "16384"),
+        ("vectors", ["p0"] * (MAX_ITEMS + 1), 422, "16384"),
+        ("retrieve", {"queries": [""] * (MAX_ITEMS + 1)}, 422, "16384"),
+        ("search", [*most[1:], {"query": "", "k": 9}], 422, "131,072"),
+        ("retrieve", {"queries": [""] * MAX_ITEMS, "topk": 9}, 422, "131,072"),
+        ("expand", [{"node": "s0", "limit": 10**9}] * 65, 422, "131,072"),
         ("vectors", ["p" * (MAX_BODY_BYTES - 3)], 413, "16,777,216"),
     ]:
         answer = post(f"{url}/{path}", body)
