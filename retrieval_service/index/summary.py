@@ -9,7 +9,8 @@ SENTENCE_END = regex.compile(
     r"""
       \n
     | [。！？।؟។။]+ [\p{Pe}\p{Pf}]*
-    | (?: (?<![!?]) [!?]++ | \. (?<! (?<![\w'’]) (?: \p{L} | \p{Lu}\p{Ll} | Mrs | Prof | Fig | vs | ca | al ) \. ) )
+    | (?: (?<![!?]) [!?]++
+        | \. (?<! (?<![\w'’]) (?: \p{L} | \p{Lu}\p{Ll} | Mrs | Prof | Fig | vs | ca | al ) \. ) )
       ["'\p{Pe}\p{Pf}]*+ (?= \s++ \P{Ll} )
     """,
     regex.VERBOSE,

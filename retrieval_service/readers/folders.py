@@ -87,13 +87,20 @@ def _readable(folder: Path, warn: bool) -> Iterator[Path]:
 
 
 def _why_left_out(path: Path) -> str | None:
-    if not path.is_dir():
-        return None if path.is_file() else "pipes, devices or links that lead nowhere"
-    if _is_output(path):
-        return "folders that DeepControl wrote"
+    if not (path.is_file() or path.is_dir()):
+        return "pipes, devices or links that lead nowhere"
+    if _is_output(path) if path.is_dir() else _is_report(path):
+        return "folders or reports that DeepControl wrote"
     if path.name in _GENERATED and (path.parent / _GENERATED[path.name]).is_file():
         return "folders that repeat a Sphinx site's pages"
     return None
+
+
+def _is_report(path: Path) -> bool:
+    if path.suffix != ".html":
+        return False
+    with reading(path), path.open("rb") as file:
+        return b'<meta name="generator" content="DeepControl report">' in file.read(4096)
 
 
 def _is_output(folder: Path) -> bool:

@@ -110,7 +110,7 @@ class _Reader:
     def _entry(self, node: LexborNode, step: int) -> None:
         """Makes a section of a described function or class, named by its signature without the arguments."""
         self._end_block()
-        name = node.css_first("dt").text().partition("(")[0].strip(" \n¶#") if step > 0 else ""
+        name = node.css_first("dt", default=node).text().partition("(")[0].strip(" \n¶#") if step > 0 else ""
         self.blocks.append(Block(" ".join(name.split()), len(_HEADINGS) + self.open_entries + (step > 0)))
         self.open_entries += step
 

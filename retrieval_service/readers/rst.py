@@ -77,6 +77,12 @@ def rst_outline(path: Path, text: str) -> Outline:
     return Outline(next((block.text for block in blocks if block.level == 1), ""), blocks)
 
 
+def _is_hidden(node: nodes.Element) -> bool:
+    if isinstance(node, nodes.field):
+        return node[0].astext() in _PAGE_SETTINGS
+    return isinstance(node, nodes.Invisible) and not isinstance(node, nodes.target)
+
+
 def _html(node: nodes.Node, depth: int) -> Iterator[str]:
     """Writes just enough HTML to tell headings, paragraphs, lists, tables and code apart."""
     if not isinstance(node, nodes.Element):
@@ -86,7 +92,7 @@ def _html(node: nodes.Node, depth: int) -> Iterator[str]:
     if isinstance(node, nodes.system_message):
         # An error holds the source that it could not parse, such as a ragged table.
         children = [each for each in children if isinstance(each, nodes.literal_block) and node["level"] >= 3]
-    elif (isinstance(node, nodes.Invisible) and not isinstance(node, nodes.target)) or (isinstance(node, nodes.field) and node[0].astext() in _PAGE_SETTINGS):
+    elif _is_hidden(node):
         return
     elif isinstance(node, nodes.title) and isinstance(node.parent, nodes.section):
         tag = f"h{min(depth, 6)}"

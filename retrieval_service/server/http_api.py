@@ -33,13 +33,16 @@ A request may hold {calls.MAX_BODY_BYTES // 2**20} MiB and {calls.MAX_ITEMS:,} i
 and ranks at most {calls.MAX_DEPTH:,} passages. A hit lists at most {calls.MAX_HIT_PASSAGES} of them."""
 
 
-class Retrieve(BaseModel, extra="forbid"):  # Otherwise a misnamed `top_k` would silently give three.
+class Retrieve(BaseModel):
     queries: list[str] | None = Field(None, max_length=calls.MAX_ITEMS, description="As Search-R1 sends them")
     query: str | None = Field(None, description="In place of `queries`, as SkyRL sends it")
     topk: int | None = Field(None, ge=0, description="3 if missing or 0")
     return_scores: bool = False
 
-    model_config = ConfigDict(json_schema_extra={"examples": [{"queries": ["refunds"], "topk": 3}]})
+    # If other fields were allowed, a misnamed `top_k` would silently give three results.
+    model_config = ConfigDict(
+        extra="forbid", json_schema_extra={"examples": [{"queries": ["refunds"], "topk": 3}]}
+    )
 
     @model_validator(mode="after")
     def _one_of_both(self) -> Self:

@@ -118,7 +118,8 @@ def test_a_sphinx_page_gives_its_sections_entries_and_whole_code(tmp_path, name)
 def test_restructuredtext_reads_no_other_file(tmp_path):
     other = write(tmp_path / "other", "private")
     text = (
-        f"Open.\n\n.. include:: {other}\n\n.. literalinclude:: {other}\n\n.. raw:: html\n   :file: {other}\n\n"
+        f"Open.\n\n.. include:: {other}\n\n.. literalinclude:: {other}\n\n"
+        f".. raw:: html\n   :file: {other}\n\n"
         f".. csv-table::\n   :file: {other}\n\n.. raw:: html\n\n   <h1>Raw</h1>\n"
     )
     assert trees(tmp_path / "a.rst", text) == [{"a": ["Open."]}]
@@ -295,13 +296,18 @@ def test_pipes_dead_links_and_our_own_output_are_left_out_and_listed(tmp_path, c
     write(tmp_path / "race/b.md", "Also kept.")
     write(tmp_path / "runs/first/run.json", '{"format": 1}')
     write(tmp_path / "runs/first/model/README.md", "A model.")
+    write(tmp_path / "report.html", '<meta name="generator" content="DeepControl report"><p>Scores.')
     write(tmp_path / "searchindex.js", "")
     write(tmp_path / "_sources/a.rst.txt", "Kept.")
     for name in "pipe.txt", "pipe.jsonl":
         os.mkfifo(tmp_path / name)
     (tmp_path / "self.md").symlink_to("self.md")
     assert [leaf.text for leaf in leaves(read(tmp_path))] == ["Kept.", "Also kept."]
-    for listed in "pipe.jsonl, pipe.txt, self.md", "DeepControl wrote: runs/first", "pages: _sources":
+    for listed in (
+        "pipe.jsonl, pipe.txt, self.md",
+        "DeepControl wrote: report.html, runs/first",
+        "pages: _sources",
+    ):
         assert listed in caplog.text
     with pytest.raises(UserError, match=r"Cannot read .*self\.md"):
         read(tmp_path / "self.md")
