@@ -1,11 +1,13 @@
 """Answers "did training help?" from a run's validations, with the paired test that `compare` uses."""
 
+from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from typing import Literal
 
 from deepcontrol.evaluation.pairing import ByQuestion, by_question, mean_score, score_arrays, shared_questions
 from deepcontrol.evaluation.statistics import Difference, paired_difference
-from deepcontrol.evaluation.tables import interval
+from deepcontrol.evaluation.tables import Table, interval
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.validations import BASE, WARM_START, Validations
 from deepcontrol_core.errors import UserError
@@ -74,9 +76,9 @@ def training_gains(run: RunFolder) -> Gains:
         return Gains(reason="The run holds no validation from before training.")
     if len(stored) == 1:
         return Gains(reason="No trained model has been validated yet.")
-    stages, last = [stage for stage in stored if stage in (BASE, WARM_START, stored[-1])], stored[-1]
+    stages, last = key_stages(stored), stored[-1]
     try:
-        rows = {stage: read_stage(validations, stage) for stage in stages}
+        rows = {stage: _read_stage(validations, stage) for stage in stages}
     except UserError as error:
         return Gains(reason=str(error))
     if not (datasets := shared_questions(list(rows.values()))):
@@ -98,20 +100,33 @@ def training_gains(run: RunFolder) -> Gains:
 
 def describe_gains(gains: Gains) -> str:
     """Returns a few plain lines. They claim a gain only where its whole interval is above zero."""
-    lines = [
-        f"  {name} ({stage_name(gain.start)} to {stage_name(gain.end)}): "
-        f"EM {gain.before:.3f} to {gain.after:.3f}, "
-        f"{interval(asdict(gain.difference), '+')}, {WORDS[gain.verdict]}"
-        for name, gain in gains.parts.items()
-    ]
+    lines = ["  {} ({}): EM {}, {}, {}".format(*row) for row in gains_table(gains)[1:]]
     return "\n".join([gains.headline, *lines, gains.basis]) if lines else gains.headline
 
 
-def read_stage(validations: Validations, stage: str) -> ByQuestion:
-    try:
-        return by_question(validations.read(stage))
-    except OSError, ValueError, KeyError, TypeError:
-        raise UserError(f"Its file {validations.folder.name}/{stage}.jsonl is damaged.") from None
+def gains_table(gains: Gains) -> Table:
+    return [["Part", "Stages", "EM", "Change [95%]", "Verdict"]] + [
+        [
+            name,
+            f"{stage_name(gain.start)} to {stage_name(gain.end)}",
+            f"{gain.before:.3f} to {gain.after:.3f}",
+            interval(asdict(gain.difference), "+"),
+            WORDS[gain.verdict],
+        ]
+        for name, gain in gains.parts.items()
+    ]
+
+
+def key_stages(stages: Sequence[str]) -> list[str]:
+    """Returns the stages that the gains compare: the base model, the warm start and the last."""
+    return [stage for stage in stages if stage in (BASE, WARM_START, stages[-1])]
+
+
+def _read_stage(validations: Validations, stage: str) -> ByQuestion:
+    with suppress(OSError, ValueError, KeyError, TypeError, UserError):
+        if rows := by_question(validations.read(stage)):
+            return rows
+    raise UserError(f"Its file {validations.folder.name}/{stage}.jsonl is damaged.")
 
 
 def stage_name(stage: str) -> str:

@@ -17,9 +17,11 @@ OUTCOMES = {
     "too_few_searches": "Answered without enough searching",
     "not_retrieved": "Evidence never retrieved",
     "not_expanded": "Retrieved, but not expanded",
+    "not_in_corpus": "Gold answer not found in the corpus",
     "undetermined": "Wrong, cause unknown",
 }
 PROMPT = -1  # the turn of passages that came with the question
+PROBED_ANSWERS, PROBED_SOURCES = 3, 20  # bound the search of the corpus for a gold answer
 
 
 def answer_seen(row: Row) -> int | None:
@@ -29,17 +31,28 @@ def answer_seen(row: Row) -> int | None:
 
 
 async def locate_answer(row: Row, retriever: Retriever, protocol: ProtocolSettings) -> Row:
-    """Where a gold answer was. Passages that stayed closed are not in a trajectory, so they are looked up."""
+    """Returns whether a gold answer was shown, was retrieved, and can be found in the corpus at all.
+
+    Passages that stayed closed are not in a trajectory, so its searches are run again. If they hold no
+    answer, the corpus is searched for the answer itself: a paraphrase is not the retriever's miss.
+    """
+
+    async def finds_answer(queries: Iterable[str], k: int) -> bool:
+        for query in dict.fromkeys(queries):
+            passages = (passage for hit in await retriever.search(query, k) for passage in hit.passages)
+            if any(contains_answer(f"{p.title} {p.text}", row["golden_answers"]) for p in passages):
+                return True
+        return False
+
     seen = answer_seen(row)
     retrieved = seen is not None
-    if protocol.kind == "tree" and not row["em"]:
-        for query in dict.fromkeys(step["query"] for step in row["steps"]):
-            retrieved = retrieved or any(
-                contains_answer(passage.text, row["golden_answers"])
-                for hit in await retriever.search(query, protocol.top_k)
-                for passage in hit.passages
-            )
-    return {"answer_seen": seen, "answer_retrieved": retrieved}
+    if protocol.kind == "tree" and not row["em"] and not retrieved:
+        retrieved = await finds_answer((step["query"] for step in row["steps"]), protocol.top_k)
+    in_corpus = retrieved or None
+    if protocol.kind != "direct" and not row["em"] and not retrieved:
+        answers = row["golden_answers"][:PROBED_ANSWERS]
+        in_corpus = await finds_answer([*answers, f"{row['question']} {answers[0]}"], PROBED_SOURCES)
+    return {"answer_seen": seen, "answer_retrieved": retrieved, "answer_in_corpus": in_corpus}
 
 
 def retrieved_ids(row: Row) -> set[str]:
@@ -56,13 +69,15 @@ def outcome(row: Row, kind: str, labelled: set[str]) -> str:
     wanted = set(row["supporting_ids"]) if row["data_source"] in labelled else set()
     seen: int | None = None  # the turn by which it had all the evidence
     retrieved: bool | None = None
+    in_corpus: bool | None = None
     if wanted:
         first = {item["corpus_id"]: turn for turn, item in reversed(list(_shown(row)))}
         seen = max(first[passage] for passage in wanted) if wanted <= first.keys() else None
-        retrieved = wanted <= retrieved_ids(row)
+        retrieved, in_corpus = wanted <= retrieved_ids(row), True
     elif not {normalize(answer) for answer in row["golden_answers"]} <= {"yes", "no"}:
         seen = row["answer_seen"] if "answer_seen" in row else answer_seen(row)
         retrieved = row.get("answer_retrieved", None if kind == "tree" else False)
+        in_corpus = row.get("answer_in_corpus")
     if not row["steps"] and not row.get("given"):
         retrieved = False
     searched_on = seen is not None and any(step["turns"][0] > seen for step in row["steps"])
@@ -78,11 +93,11 @@ def outcome(row: Row, kind: str, labelled: set[str]) -> str:
     if retrieved:
         return "not_expanded"
     needed = max(len(wanted), 1) if "search" in ACTIONS[kind] else 0
-    return (
-        "too_few_searches"
-        if row["prediction"] is not None and len(row["steps"]) < needed
-        else "not_retrieved"
-    )
+    if row["prediction"] is not None and len(row["steps"]) < needed:
+        return "too_few_searches"
+    if in_corpus is None:
+        return "undetermined"
+    return "not_retrieved" if in_corpus else "not_in_corpus"
 
 
 def question_kind(row: Row) -> str:

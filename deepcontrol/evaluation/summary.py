@@ -16,8 +16,12 @@ KEPT = ("group", "id", "data_source", "question", "golden_answers", "prediction"
 
 
 def prediction(row: Row, kind: str, labelled: set[str]) -> Row:
-    """A trajectory's row without its text."""
-    analysis = {"outcome": outcome(row, kind, labelled), "kind": question_kind(row)}
+    """Returns a trajectory's row with its outcome, and without its text."""
+    return brief(row, outcome(row, kind, labelled))
+
+
+def brief(row: Row, its_outcome: str) -> Row:
+    analysis = {"outcome": its_outcome, "kind": question_kind(row)}
     return {name: row[name] for name in KEPT if name in row} | analysis | {"searches": len(row["steps"])}
 
 

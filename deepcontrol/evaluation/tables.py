@@ -36,11 +36,11 @@ def depth_table(results: dict[str, Any]) -> Table:
     ]
 
 
-def comparison_table(comparison: dict[str, Any], by_dataset: bool = True) -> Table:
+def comparison_table(comparison: dict[str, Any]) -> Table:
     rows = [["System", "Data set", "EM", "Difference [95%]", "p", "F1", "Difference [95%]", "p"]]
     for system in comparison["systems"]:
         label = system["name"] + (f" ({len(system['seeds'])} seeds)" if len(system["seeds"]) > 1 else "")
-        for name, part in list(parts(system))[0 if by_dataset else -1 :]:
+        for name, part in parts(system):
             rows.append([label, name])
             for score in ("em", "f1"):
                 gap = part.get(f"{score}_difference")

@@ -1,95 +1,104 @@
-"""The report's charts, as Plotly figures."""
+"""The report's charts, as Plotly figures. Their colours suit a light page and a dark one alike."""
 
-from collections import defaultdict
-from collections.abc import Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
 from html import escape
-from itertools import cycle
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
 
-from deepcontrol.evaluation.outcomes import OUTCOMES
+from deepcontrol.evaluation.folder import Row
+from deepcontrol.evaluation.gains import stage_name, stage_step
 from deepcontrol.evaluation.tables import parts
 from deepcontrol.report.subjects import Run, Scored
 
-# Okabe and Ito's, which stay apart for colour-blind readers.
-COLOURS = ["#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#555555"]
-SHADES = ["#2a9d6f", "#8fd0b2", "#6b7280", "#b08ad6", "#d1495b", "#edae49", "#33658a", "#86bbd8", "#d5d9df"]
-OUTCOME_COLOURS = dict(zip(OUTCOMES, SHADES, strict=True))
+# These follow Okabe and Ito's palette, which stays distinct for colour-blind readers.
+COLOURS = ["#1583c6", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#858b95"]
+DASHES = ["solid", "dash", "dot", "dashdot"]  # for runs beyond the palette
+PATTERNS = ["", "/", ".", "x", "\\", "-", "+", "|"]  # for bars that share a colour
+OUTCOME_COLOURS = {
+    "correct": "#3cb483",
+    "correct_searched_on": "#8fd0b2",
+    "malformed": "#959ca8",
+    "searched_on": "#b08ad6",
+    "misread": "#e8788a",
+    "too_few_searches": "#edae49",
+    "not_retrieved": "#5b9bd0",
+    "not_expanded": "#a6d0e8",
+    "not_in_corpus": "#c4a484",
+    "undetermined": "#d5d9df",
+}
 POINTS = 400  # on a curve; a longer run is averaged in windows
 CURVES = {
-    "reward": "Reward",
-    "em": "Exact match (diamonds: validation)",
-    "searches": "Searches an episode",
-    "expansions": "Expansions an episode",
+    "em_unguided": "Exact match, unguided episodes",
+    "searches": "Searches per episode",
+    "expansions": "Expansions per episode",
     "utility": "Utility of a search step",
-    "violations": "Malformed turns an episode",
+    "violations": "Malformed turns per episode",
     "kl": "KL to the reference",
     "entropy": "Entropy",
 }
 GRID = {
-    "gridcolor": "#eceef1",
-    "zerolinecolor": "#d5d9df",
+    "gridcolor": "rgba(128, 136, 150, 0.18)",
+    "zerolinecolor": "rgba(128, 136, 150, 0.4)",
     "automargin": True,
+    "fixedrange": True,  # so that a finger on a chart scrolls the page
     "exponentformat": "e",
     "title": {"standoff": 6, "font": {"size": 11}},
 }
 LAYOUT = {
     "template": {"layout": {"xaxis": GRID, "yaxis": GRID}},
-    "font": {"family": "Inter, system-ui, sans-serif", "size": 11, "color": "#4b5563"},
+    "font": {"family": "Inter, system-ui, sans-serif", "size": 11},
+    "paper_bgcolor": "rgba(0, 0, 0, 0)",
+    "plot_bgcolor": "rgba(0, 0, 0, 0)",
+    "hoverlabel": {"bgcolor": "#1c2430", "font": {"color": "white"}, "namelength": -1},
     "margin": {"l": 8, "r": 8, "t": 8, "b": 8},
     "legend": {"orientation": "h", "y": 1, "yanchor": "bottom", "traceorder": "normal"},
     "height": 190,
 }
 
 
-def coloured(items: Sequence) -> zip:
-    return zip(items, cycle(COLOURS))
+class Analysis(NamedTuple):
+    name: str
+    colour: int
+    results: Row  # with the keys of `summary.analysis`
+
+
+def colour(index: int) -> str:
+    return COLOURS[index % len(COLOURS)]
 
 
 def label(text: str) -> str:
-    """Plotly reads a few HTML tags in any label."""
+    """Escapes a user's text, since Plotly reads a few HTML tags in any label."""
     return escape(text, quote=False)
 
 
-def curves(runs: Sequence[Run]) -> dict[str, go.Figure]:
+def headline(runs: Sequence[Run]) -> dict[str, go.Figure]:
+    """Returns the charts that show whether training helped. No guided episode counts in them."""
     figures = {}
-    for metric, title in CURVES.items():
-        if not any(row.get(metric) is not None for run in runs for row in run.metrics):
-            continue
-        figure = figures[title] = _figure(showlegend=False, hovermode="x unified", xaxis_title="Step")
-        # The schedule lies on the lower axis, so that the curves are drawn over it.
-        figure.update_layout(
-            yaxis={"range": [0, 1], "side": "right", "showgrid": False, "tickvals": [0, 0.5, 1]},
-            yaxis2={"overlaying": "y", "side": "left", "tickmode": "auto"},
-            yaxis_tickfont_color="#b6bcc6",
+    if stages := sorted(
+        {stage for run in runs for stage in run.validation}, key=lambda s: (stage_step(s), s)
+    ):
+        figure = figures["Exact match in validation, with 95% intervals"] = _figure(
+            showlegend=False,
+            yaxis_rangemode="tozero",
+            xaxis={"type": "category", "categoryarray": [stage_name(stage) for stage in stages], "nticks": 8},
         )
-        for run, colour in coloured(runs):
-            name = label(run.name)
+        for run in runs:
+            scores = {stage_name(stage): run.validation[stage] for stage in stages if stage in run.validation}
             figure.add_scatter(
-                **_series(run, "control_probability"),
-                name=f"{name}: control",
-                mode="lines",
-                line={"width": 0, "shape": "hvh", "color": colour},
-                fill="tozeroy",
-                fillcolor=f"rgba(107, 114, 128, {0.13 / len(runs):.3f})",
+                x=list(scores),
+                **_with_intervals(list(scores.values())),
+                name=label(run.name),
+                mode="lines+markers",
+                line=_line(run),
             )
-            mode = "lines" if len(run.metrics) > 30 else "lines+markers"
-            style = {"line": {"color": colour, "width": 1.8}, "marker_size": 4, "yaxis": "y2"}
-            figure.add_scatter(**_series(run, metric), name=name, mode=mode, **style)
-            if metric == "em":
-                marker = {
-                    "color": "white",
-                    "symbol": "diamond",
-                    "size": 8,
-                    "line": {"color": colour, "width": 2},
-                }
-                points = _series(run, "validation_em")
-                figure.add_scatter(
-                    **points, name=f"{name}: validation", mode="markers", marker=marker, yaxis="y2"
-                )
-    return figures
+    return figures | _curves(runs, {"reward_unguided": "Training reward, unguided episodes"})
+
+
+def curves(runs: Sequence[Run]) -> dict[str, go.Figure]:
+    return _curves(runs, CURVES)
 
 
 def utility_by_step(runs: Sequence[Run]) -> dict[str, go.Figure]:
@@ -100,7 +109,7 @@ def utility_by_step(runs: Sequence[Run]) -> dict[str, go.Figure]:
             yaxis_range=[-0.04, 1.04],
             xaxis={"title": "Search in the episode", "type": "category"},
         )
-        for run, colour in coloured(runs):
+        for run in runs:
             values = defaultdict(list)
             for place, step in run.searches:
                 values[place].append(step[measure])
@@ -114,7 +123,7 @@ def utility_by_step(runs: Sequence[Run]) -> dict[str, go.Figure]:
                 hovertemplate="%{y:.2f} over %{text} steps",
                 name=label(run.name),
                 mode="lines+markers",
-                line_color=colour,
+                line=_line(run),
             )
     return figures
 
@@ -122,78 +131,113 @@ def utility_by_step(runs: Sequence[Run]) -> dict[str, go.Figure]:
 def scores(scored: Sequence[Scored]) -> dict[str, go.Figure]:
     figures = {}
     for score, title in (("em", "Exact match"), ("f1", "F1")) if scored else ():
-        figure = figures[title] = _figure(
-            height=250, showlegend=True, xaxis_type="category", yaxis_rangemode="tozero"
-        )
-        for each, colour in coloured(scored):
+        figure = figures[title] = _bars(len(scored))
+        for each, marker in zip(scored, _markers(scored), strict=True):
             estimates = {label(name): part[score] for name, part in parts(each.results)}
-            value, low, high = np.array([[e["value"], e["low"], e["high"]] for e in estimates.values()]).T
-            errors = {
-                "array": list(high - value),
-                "arrayminus": list(value - low),
-                "thickness": 1,
-                "width": 3,
-            }
-            figure.add_bar(
-                x=list(estimates), y=list(value), error_y=errors, name=label(each.name), marker_color=colour
-            )
+            values = _with_intervals(list(estimates.values()))
+            figure.add_bar(x=list(estimates), **values, name=label(each.name), marker=marker)
+        figure.update_traces(error_y_color="#858b95")
     return figures
 
 
-def outcomes(analyses: dict[str, dict[str, Any]]) -> go.Figure:
-    figure = _figure(
-        height=_height(analyses),
-        barmode="stack",
-        showlegend=True,
-        xaxis={"tickformat": ".0%", "range": [0, 1]},
-        yaxis={"autorange": "reversed", "type": "category", "ticksuffix": "  "},
-    )
-    counts = [analysis["outcomes"] for analysis in analyses.values()]
-    for name, title in OUTCOMES.items():
-        if any(each[name] for each in counts):
-            shares = [each[name] / sum(each.values()) for each in counts]
-            figure.add_bar(
-                y=[label(subject) for subject in analyses],
-                x=shares,
-                text=[f"{share:.0%}" if share > 0.03 else "" for share in shares],
-                customdata=[each[name] for each in counts],
-                hovertemplate=f"{title}: %{{customdata}} episodes<extra></extra>",
-                insidetextanchor="middle",
-                textposition="inside",
-                name=title,
-                orientation="h",
-                marker_color=OUTCOME_COLOURS[name],
-            )
-    return figure
-
-
-def depth(analyses: dict[str, dict[str, Any]]) -> go.Figure:
-    figure = _figure(height=_height(analyses), showlegend=True, xaxis_type="category")
-    for (name, analysis), colour in coloured(list(analyses.items())):
-        kinds = analysis["depth"]
+def depth(analyses: Sequence[Analysis]) -> dict[str, go.Figure]:
+    figure = _bars(len(analyses))
+    for analysis, marker in zip(analyses, _markers(analyses), strict=True):
+        kinds = analysis.results["depth"]
         figure.add_bar(
             x=[label(kind) for kind in kinds],
             y=[part["searches"] for part in kinds.values()],
             customdata=[part["count"] for part in kinds.values()],
-            hovertemplate="%{y:.2f} over %{customdata} questions",
-            name=label(name),
-            marker_color=colour,
+            hovertemplate="%{y:.2f} over %{customdata} episodes",
+            name=label(analysis.name),
+            marker=marker,
         )
-    return figure
+    return {"Searches by kind of question": figure} if analyses else {}
 
 
-def _height(analyses: dict[str, Any]) -> int:
-    return 110 + 30 * max(len(analyses), 3)
+def _curves(runs: Sequence[Run], titles: dict[str, str]) -> dict[str, go.Figure]:
+    figures = {}
+    for metric, title in titles.items():
+        if not any(row.get(metric) is not None for run in runs for row in run.metrics):
+            continue
+        figure = figures[title] = _figure(showlegend=False, hovermode="x unified", xaxis_title="Step")
+        # The guided share lies on the lower axis, so that the curves are drawn over it.
+        figure.update_layout(
+            yaxis={
+                "range": [0, 1],
+                "side": "right",
+                "showgrid": False,
+                "tickvals": [0, 0.5, 1],
+                "tickformat": ".0%",
+            },
+            yaxis2={"overlaying": "y", "side": "left", "tickmode": "auto"},
+        )
+        if max(len(run.metrics) for run in runs) < 8:  # Plotly would put ticks between steps
+            figure.update_layout(xaxis_dtick=1)
+        for run in runs:
+            figure.add_scatter(
+                **_series(run, "guided_share"),
+                name=f"{label(run.name)}: guided",
+                mode="lines",
+                line={"width": 0, "shape": "hvh", "color": colour(run.colour)},
+                fill="tozeroy",
+                fillcolor=f"rgba(128, 136, 150, {0.18 / len(runs):.3f})",
+            )
+            series = _series(run, metric)
+            mode = "lines" if len(series["x"]) > 30 else "lines+markers"
+            figure.add_scatter(
+                **series, name=label(run.name), mode=mode, line=_line(run), marker_size=5, yaxis="y2"
+            )
+    return figures
+
+
+def _line(run: Run) -> dict[str, Any]:
+    return {
+        "color": colour(run.colour),
+        "width": 1.8,
+        "dash": DASHES[run.colour // len(COLOURS) % len(DASHES)],
+    }
+
+
+def _markers(bars: Sequence[Scored | Analysis]) -> Iterator[dict[str, Any]]:
+    """Yields the style of each bar. It has its run's colour, and a pattern if an earlier bar has too."""
+    uses = Counter[str]()
+    for bar in bars:
+        own = colour(bar.colour)
+        shape = PATTERNS[uses[own] % len(PATTERNS)]
+        yield {
+            "color": own,
+            "pattern": {"shape": shape, "fillmode": "overlay", "fgcolor": "white", "size": 6},
+        }
+        uses[own] += 1
+
+
+def _with_intervals(estimates: Sequence[Row]) -> dict[str, Any]:
+    above, below = ([abs(e.get(end, e["value"]) - e["value"]) for e in estimates] for end in ("high", "low"))
+    errors = {"array": above, "arrayminus": below, "thickness": 1.2, "width": 3}
+    return {"y": [e["value"] for e in estimates], "error_y": errors, "yhoverformat": ".3f"}
+
+
+def _bars(count: int) -> go.Figure:
+    """Returns an empty bar chart, with room for a legend of one line for each of `count` series."""
+    return _figure(height=200 + 20 * count, showlegend=True, xaxis_type="category", yaxis_rangemode="tozero")
 
 
 def _figure(**layout: Any) -> go.Figure:
     return go.Figure(layout=LAYOUT).update_layout(**layout)
 
 
-def _series(run: Run, metric: str) -> dict[str, list[float]]:
-    known = [(row["step"], row[metric]) for row in run.metrics if row.get(metric) is not None]
-    points = np.array(known, dtype=np.float64)
+def _series(run: Run, metric: str) -> dict[str, Any]:
+    """Returns a metric by step. Within a window of a long run, each episode weighs the same."""
+    count = "episodes_unguided" if metric.endswith("_unguided") else "episodes"
+    known = [(row["step"], row[metric], row[count]) for row in run.metrics if row.get(metric) is not None]
+    points = np.array(known, dtype=np.float64).reshape(-1, 3)
     if len(points) > POINTS:
-        points = np.array([window.mean(0) for window in np.array_split(points, POINTS)])
-    steps, values = points.reshape(-1, 2).T
-    return {"x": steps.tolist(), "y": values.tolist()}
+        windows = np.array_split(points, POINTS)
+        points = np.array(
+            [[*np.average(w[:, :2], 0, np.maximum(w[:, 2], 1)), w[:, 2].sum()] for w in windows]
+        )
+    series: dict[str, Any] = dict(zip(("x", "y", "customdata"), points.T.tolist(), strict=True))
+    if count == "episodes_unguided":
+        series["hovertemplate"] = "%{y:.3f} over %{customdata} episodes"
+    return series

@@ -1,106 +1,142 @@
-"""What a report reads. Trajectories are sampled, so a page's size and time do not grow with the run."""
+"""Gathers what a report is about: runs, evaluations, and the paired tests between the evaluations."""
 
-import json
-from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass
-from itertools import islice
-from math import ceil
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from deepcontrol.agent.source import as_run
-from deepcontrol.evaluation import summary
-from deepcontrol.evaluation.comparison import names
-from deepcontrol.evaluation.folder import Evaluation, Row, evaluations_in, read_lines
-from deepcontrol.evaluation.outcomes import labelled_datasets, outcome
+from deepcontrol.evaluation import comparison
+from deepcontrol.evaluation.folder import Evaluation, Row, evaluations_in
+from deepcontrol.evaluation.gains import Gains, training_gains
+from deepcontrol.evaluation.pairing import ByQuestion
+from deepcontrol.report.history import Episodes, History
+from deepcontrol.report.reading import Reader
+from deepcontrol.report.sampling import by_outcome
+from deepcontrol.report.settings import distinct_tails
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import Settings
 
-STEPS = 24  # whose trajectories are read, spread over the run
-STEP_EPISODES = 512
 EPISODES = 1200  # in the browser, shared among the runs and evaluations
-LATE = 0.25  # a run's error analysis covers this last share of the steps that were read
 
 
 @dataclass(frozen=True)
 class Run:
     name: str
+    colour: int  # an index into the palette
     settings: Settings
+    gains: Gains
     metrics: list[Row]
+    validation: dict[str, Row]  # EM by stage
     searches: list[tuple[int, Row]]  # scored search steps, each with its place in its episode
-    late: dict[str, Any] | None  # the error analysis of its last steps
-    episodes: list[Row]
+    training: Episodes
+    validations: list[Episodes]
 
 
 @dataclass(frozen=True)
 class Scored:
     name: str
-    evaluation: Evaluation
-    results: dict[str, Any]
-    episodes: list[Row]
+    colour: int  # that of its run, if the run is in the report
+    results: Row
+    episodes: Episodes
 
 
-def read_subjects(paths: Sequence[Path]) -> tuple[list[Run], list[Scored]]:
-    folders, evaluations = [], []
+@dataclass(frozen=True)
+class Subjects:
+    runs: list[Run]
+    scored: list[Scored]
+    comparisons: list[Row]  # as `compare` returns them
+    untested: list[str]  # why an evaluation is in none of those
+    damaged: list[str]
+
+
+def read_subjects(paths: Sequence[Path]) -> Subjects:
+    if not paths:
+        raise UserError("A report needs at least one run or evaluation.")
+    folders, found, damaged = [], [], []
+    rows: dict[Evaluation, ByQuestion] = {}
     for path in dict.fromkeys(path.resolve() for path in paths):
-        run, found = as_run(path), evaluations_in(path)
-        if not run and not found:
+        run, evaluations = as_run(path), evaluations_in(path)
+        if not run and not evaluations:
             raise UserError(f"{path} is neither a run's folder nor an evaluation's. Name one that is.")
         folders += [run] if run else []
-        evaluations += found
-    named = names(list({evaluation.path: evaluation for evaluation in evaluations}.values()))
-    if not folders and not named:
-        raise UserError("A report needs at least one run or evaluation.")
-    share, uses = max(EPISODES // (len(folders) + len(named)), 1), Counter(f.path.name for f in folders)
-    return (
-        [_run(f, "/".join(f.path.parts[-2 if uses[f.path.name] > 1 else -1 :]), share) for f in folders],
-        [Scored(name, each, each.results, _examples(each, share)) for each, name in named.items()],
-    )
+        for evaluation in evaluations:
+            if any(evaluation.path == known.path for known in rows):
+                continue
+            try:
+                rows[evaluation] = comparison.read_predictions(evaluation)
+            except UserError, ValueError:
+                if not run:  # the user asked for this very evaluation
+                    raise
+                damaged.append(f"{path.name}: {evaluation.path.relative_to(path)}")
+        if intact := [each for each in evaluations if each in rows]:
+            found.append(intact)
+
+    named, share = comparison.names(list(rows)), max(EPISODES // max(len(folders) + len(rows), 1), 1)
+    tails = distinct_tails([str(folder.path) for folder in folders])
+    colours = {folder.path: number for number, folder in enumerate(folders)}
+    runs = [_run(f, tails[str(f.path)], colours[f.path], share, damaged) for f in folders]
+    scored = []
+    for evaluation, name in named.items():
+        owner = next((path for path in evaluation.path.parents if path in colours), evaluation.path)
+        colour = colours.setdefault(owner, len(colours))
+        title = comparison.with_label(name, comparison.label_of(evaluation))
+        episodes = _examples(evaluation, title, list(rows[evaluation].values()), share, damaged)
+        scored.append(Scored(title, colour, evaluation.results, episodes))
+    return Subjects(runs, scored, *_paired_tests(found, rows, named), damaged)
 
 
-def spread[Item](items: Sequence[Item], count: int) -> list[Item]:
-    """At most `count` items, evenly spaced, and the last among them."""
-    places = np.linspace(len(items) - 1, 0, min(count, len(items))).round().astype(int)
-    return [items[place] for place in reversed(places)]
-
-
-def _run(folder: RunFolder, name: str, share: int) -> Run:
-    settings, files = folder.settings(), spread(folder.trajectory_files(), STEPS)
-    read = {
-        int(file.stem.removeprefix("step-")): [
-            row for row in islice(read_lines(file), STEP_EPISODES) if row["end"] != "retrieval_failed"
-        ]
-        for file in reversed(files)
-    }
-    rows = [row for each in read.values() for row in each]
-    kind, labelled = settings.protocol.kind, labelled_datasets(rows)
-    last = list(read.values())[: ceil(len(read) * LATE)]
-    late = [summary.prediction(row, kind, labelled) for each in last for row in each]
+def _run(folder: RunFolder, name: str, colour: int, share: int, damaged: list[str]) -> Run:
+    history = History(folder)
+    name = comparison.with_label(name, getattr(history.settings, "label", None))
+    validations = history.validation_episodes(share // 2)
+    training, searches = history.training_episodes(share - sum(len(each.sample) for each in validations))
+    training, *validations = (replace(each, name=f"{name}, {each.name}") for each in (training, *validations))
+    scores = history.validation_scores()
+    damaged += [f"{name}: {file}" for file in sorted(history.reader.damaged)]
+    gains = training_gains(folder)
     return Run(
-        name,
-        settings,
-        folder.read_metrics(),
-        [(n, step) for row in rows for n, step in enumerate(row["steps"], 1) if step["utility"] is not None],
-        summary.analysis(late) if late else None,
-        [
-            row | {"step": step, "outcome": outcome(row, kind, labelled)}
-            for step, each in read.items()
-            for row in spread(each, ceil(share / len(read)))
-        ],
+        name, colour, history.settings, gains, history.metrics, scores, searches, training, validations
     )
 
 
-def _examples(evaluation: Evaluation, share: int) -> list[Row]:
-    """Rare outcomes are kept whole, and the common ones fill what is left."""
-    by_outcome = summary.grouped(list(read_lines(evaluation.predictions)), lambda row: row["outcome"])
-    wanted: dict[int, str] = {}
-    for done, rows in enumerate(sorted(by_outcome.values(), key=len)):
-        count = (share - len(wanted)) // (len(by_outcome) - done)
-        wanted |= {row["line"]: row["outcome"] for row in spread(rows, count)}
-    with evaluation.trajectories.open("rb") as lines:
-        chosen = [json.loads(line) | {"outcome": wanted[n]} for n, line in enumerate(lines, 1) if n in wanted]
-    return sorted(chosen, key=lambda row: row["group"])
+def _examples(
+    evaluation: Evaluation, name: str, predictions: list[Row], share: int, damaged: list[str]
+) -> Episodes:
+    wanted = {row["line"]: row["outcome"] for row in by_outcome(predictions, share)}
+    reader = Reader(evaluation.path)
+    rows = reader.rows(evaluation.trajectories, len(predictions), only=wanted)
+    sample = sorted(
+        (row | {"line": n, "outcome": wanted[n]} for n, row in rows), key=lambda row: row["group"]
+    )
+    damaged += [f"{name}: {file}" for file in reader.damaged]
+    return Episodes(name, sample, len(predictions), evaluation.results)
+
+
+def _paired_tests(
+    found: Sequence[Sequence[Evaluation]], rows: comparison.Predictions, named: dict[Evaluation, str]
+) -> tuple[list[Row], list[str]]:
+    """Returns the test that `compare` gives, and why any evaluation is left out of it.
+
+    Where `compare` would ask for a choice, there is one test for each group that has questions in common.
+    """
+    chosen = [each for options in comparison.representatives(found, rows) for each in options]
+    groups: list[tuple[set, list[Evaluation]]] = []
+    for evaluation in chosen:
+        group = next((group for group in groups if not group[0].isdisjoint(rows[evaluation])), None)
+        if group is None:
+            groups.append(group := (set(rows[evaluation]), []))
+        group[0].intersection_update(rows[evaluation])
+        group[1].append(evaluation)
+    tests = [{each: rows[each] for each in members} for _, members in groups if len(members) > 1]
+    untested = [
+        f"{name} is in no paired test: "
+        + (
+            "it has no question in common with the rest."
+            if each in chosen
+            else "its run has an evaluation of a later model, or on the same questions as the rest."
+        )
+        for each, name in named.items()
+        if len(named) > 1 and not any(each in test for test in tests)
+    ]
+    return [comparison.compare_evaluations(test, named) for test in tests], untested

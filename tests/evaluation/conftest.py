@@ -5,7 +5,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from tests.evaluation.scripted import CORPUS, QUESTIONS, reader, write_rows
+import deepcontrol
+from tests.evaluation.scripted import CORPUS, QUESTIONS, TOWNS, reader, write_rows
 from tests.support import make_retriever
 
 
@@ -51,3 +52,20 @@ def endpoint(monkeypatch):
         state.url = f"http://127.0.0.1:{server.server_port}/v1"
         yield state
         server.shutdown()
+
+
+@pytest.fixture
+def evaluated(endpoint, tmp_path):
+    def run(name, known, rows=QUESTIONS, training=None):
+        """An evaluation of a model that knows these people."""
+        endpoint.write = lambda m: "<answer>{}</answer>".format(
+            next((TOWNS[n] for n in known if n in m[0]), "?")
+        )
+        file, out = write_rows(tmp_path / "files" / name / "q.jsonl", rows), tmp_path / name
+        evaluation = deepcontrol.evaluate(
+            "m", [file], ["protocol.kind=direct"], out=out, endpoint=endpoint.url
+        )
+        evaluation.summary.write_text(json.dumps(evaluation.results | {"training": training}))
+        return str(out)
+
+    return run

@@ -12,7 +12,8 @@ from deepcontrol.evaluation.statistics import estimate, mean_estimate, paired_di
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import UserError
-from tests.evaluation.scripted import QUESTIONS, TOWNS, write_rows
+from tests.evaluation.recorded import make_run
+from tests.evaluation.scripted import QUESTIONS, TOWNS
 
 
 def test_an_interval_is_agresti_and_coulls():
@@ -55,23 +56,6 @@ def test_runs_share_a_recipe_if_only_their_seed_or_machine_differs(tmp_path):
     )
 
 
-@pytest.fixture
-def evaluated(endpoint, tmp_path):
-    def run(name, known, rows=QUESTIONS, training=None):
-        """An evaluation of a model that knows these people."""
-        endpoint.write = lambda m: "<answer>{}</answer>".format(
-            next((TOWNS[n] for n in known if n in m[0]), "?")
-        )
-        file, out = write_rows(tmp_path / "files" / name / "q.jsonl", rows), tmp_path / name
-        evaluation = deepcontrol.evaluate(
-            "m", [file], ["protocol.kind=direct"], out=out, endpoint=endpoint.url
-        )
-        evaluation.summary.write_text(json.dumps(evaluation.results | {"training": training}))
-        return str(out)
-
-    return run
-
-
 def test_seeds_are_pooled_and_questions_are_paired_by_content(evaluated):
     runs = [
         evaluated("plain", ["Ada"], training={"recipe": "x", "seed": 0}),
@@ -105,3 +89,38 @@ def test_an_extended_run_stands_for_its_later_model(evaluated, tmp_path):
     assert deepcontrol.compare([evaluated("base", []), tmp_path / "run"])["systems"][1]["mean"]["em"] == 1
     with pytest.raises(UserError, match="needs two"):
         deepcontrol.compare(str(tmp_path / "run"))
+
+
+def test_a_later_model_wins_even_if_its_questions_only_overlap(evaluated, tmp_path):
+    make_run(tmp_path / "run", model_step=5)
+    evaluated("run/evaluations/early", [], training={"recipe": "r", "seed": 0, "step": 3})
+    base = evaluated("base", [])
+    assert deepcontrol.compare([base, tmp_path / "run"])["systems"][1]["name"] == "early, step 3"
+    evaluated("run/evaluations/late", list(TOWNS), QUESTIONS[:3], {"recipe": "s", "seed": 0, "step": 5})
+    result = deepcontrol.compare([base, tmp_path / "run"])
+    assert (result["questions"], result["systems"][1]["mean"]["em"]) == (3, 1)
+
+
+def test_labels_name_and_separate_runs_with_the_same_settings(evaluated):
+    runs = [
+        evaluated(f"r{seed}", known, training={"recipe": "same", "seed": seed, "label": label})
+        for seed, (label, known) in enumerate(
+            [("old loss", []), ("old loss", ["Ada"]), ("new loss", list(TOWNS))]
+        )
+    ]
+    systems = deepcontrol.compare(runs)["systems"]
+    assert [(each["name"], each["seeds"], each["mean"]["em"]) for each in systems] == [
+        ("old loss", ["r0", "r1"], 0.125),
+        ("new loss", ["r2"], 1),
+    ]
+    assert [each["name"] for each in deepcontrol.compare(runs[:2])["systems"]] == [
+        "old loss (r0)",
+        "old loss (r1)",
+    ]
+
+
+def test_cut_predictions_are_refused_by_name(evaluated, tmp_path):
+    runs, file = [evaluated("a", []), evaluated("b", ["Ada"])], tmp_path / "b" / "predictions.jsonl"
+    file.write_text("".join(file.read_text().splitlines(keepends=True)[:2]))
+    with pytest.raises(UserError, match=r"b/predictions\.jsonl"):
+        deepcontrol.compare(runs)

@@ -55,3 +55,17 @@ def test_a_training_episode_does_not_say_what_stayed_closed(analyse):
     row = next(row for row in read_rows(analyse([ADA, WRONG]).trajectories) if row["id"] == "Ada")
     del row["answer_seen"], row["answer_retrieved"]
     assert outcome(row, "tree", set()) == "undetermined"
+
+
+@pytest.mark.parametrize("kind", ["tree", "flat", "rag"])
+def test_a_paraphrase_is_not_blamed_on_the_retriever(endpoint, index, tmp_path, kind):
+    endpoint.write = playing(WRONG) if kind == "rag" else playing(COMETS, WRONG)
+    rows = [
+        {"question": "What are comets?", "golden_answers": [answer]}
+        for answer in ("lumps of frozen water", "Quillon")
+    ]
+    file, overrides = write_rows(tmp_path / "q.jsonl", rows), [index, f"protocol.kind={kind}"]
+    evaluation = deepcontrol.evaluate("m", [file], overrides, out=tmp_path / "e", endpoint=endpoint.url)
+    assert [row["outcome"] for row in read_rows(evaluation.predictions)] == ["not_in_corpus", "not_retrieved"]
+    training_row = {k: v for k, v in read_rows(evaluation.trajectories)[0].items() if "answer_" not in k}
+    assert outcome(training_row, kind, set()) == "undetermined"
