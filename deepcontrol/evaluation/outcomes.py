@@ -48,7 +48,7 @@ async def locate_answer(row: Row, retriever: Retriever, protocol: ProtocolSettin
     retrieved = seen is not None
     if protocol.kind == "tree" and not row["em"] and not retrieved:
         retrieved = await finds_answer((step["query"] for step in row["steps"]), protocol.top_k)
-    in_corpus = retrieved or None
+    in_corpus: bool | None = retrieved or None
     if protocol.kind != "direct" and not row["em"] and not retrieved:
         answers = row["golden_answers"][:PROBED_ANSWERS]
         in_corpus = await finds_answer([*answers, f"{row['question']} {answers[0]}"], PROBED_SOURCES)

@@ -22,14 +22,21 @@ class Difference(Estimate):
 
 
 def estimate(scores: Sequence[float]) -> Estimate:
-    """A mean with Agresti and Coull's 95% interval, which keeps its width when every score is the same.
+    """Returns a mean with its 95% interval."""
+    values = np.asarray(scores, float)
+    return _agresti_coull(float(values.mean()), float((values**2).mean()), len(values))
 
-    It adds Z²/2 scores of 0 and as many of 1, then takes the normal interval.
-    """
-    values, count = np.asarray(scores, float), len(scores) + Z**2
-    centre = (values.sum() + Z**2 / 2) / count
-    margin = Z * np.sqrt((((values**2).sum() + Z**2 / 2) / count - centre**2) / count)
-    mean = float(values.mean())
+
+def proportion(share: float, count: float) -> Estimate:
+    """Returns the `estimate` of `count` scores, of which this share are 1 and the rest are 0."""
+    return _agresti_coull(share, share, count)
+
+
+def _agresti_coull(mean: float, mean_square: float, count: float) -> Estimate:
+    """Adds Z²/2 scores of 0 and as many of 1, so the interval has a width even if all scores are the same."""
+    padded = count + Z**2
+    centre = (mean * count + Z**2 / 2) / padded
+    margin = Z * np.sqrt(((mean_square * count + Z**2 / 2) / padded - centre**2) / padded)
     return Estimate(mean, float(np.clip(centre - margin, 0, mean)), float(np.clip(centre + margin, mean, 1)))
 
 
@@ -60,6 +67,8 @@ def paired_difference(baseline: Sequence[np.ndarray], other: Sequence[np.ndarray
     if variance < 1e-20:  # every question moved alike, so a sign test and the rule of three stand in
         count = sum(map(len, gaps))
         margin, p = 3 / count, min(1.0, 2.0 ** (1 - count)) if value else 1.0
+        if p >= 0.05:  # the interval must not exclude zero where the test does not
+            margin = max(margin, abs(value))
     else:
         freedom = variance**2 / sum(part**2 / degrees for part, degrees in parts)  # Satterthwaite's
         margin = float(special.stdtrit(freedom, 0.975) * variance**0.5)

@@ -2,14 +2,17 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Sequence
+from dataclasses import asdict
 from html import escape
 from typing import Any, NamedTuple
 
 import numpy as np
 import plotly.graph_objects as go
+from plotly.colors import hex_to_rgb
 
 from deepcontrol.evaluation.folder import Row
 from deepcontrol.evaluation.gains import stage_name, stage_step
+from deepcontrol.evaluation.statistics import proportion
 from deepcontrol.evaluation.tables import parts
 from deepcontrol.report.subjects import Run, Scored
 
@@ -31,7 +34,7 @@ OUTCOME_COLOURS = {
 }
 POINTS = 400  # on a curve; a longer run is averaged in windows
 CURVES = {
-    "em_unguided": "Exact match, unguided episodes",
+    "reward_unguided": "Reward, unguided episodes",
     "searches": "Searches per episode",
     "expansions": "Expansions per episode",
     "utility": "Utility of a search step",
@@ -94,7 +97,9 @@ def headline(runs: Sequence[Run]) -> dict[str, go.Figure]:
                 mode="lines+markers",
                 line=_line(run),
             )
-    return figures | _curves(runs, {"reward_unguided": "Training reward, unguided episodes"})
+    return figures | _curves(
+        runs, {"em_unguided": "Exact match in unguided training episodes, with 95% intervals"}
+    )
 
 
 def curves(runs: Sequence[Run]) -> dict[str, go.Figure]:
@@ -240,4 +245,10 @@ def _series(run: Run, metric: str) -> dict[str, Any]:
     series: dict[str, Any] = dict(zip(("x", "y", "customdata"), points.T.tolist(), strict=True))
     if count == "episodes_unguided":
         series["hovertemplate"] = "%{y:.3f} over %{customdata} episodes"
+    if metric == "em_unguided":
+        # A step may have very few such episodes. The samples of one question count as one.
+        estimates = [asdict(proportion(em, n / run.settings.train.samples)) for _, em, n in points.tolist()]
+        series |= _with_intervals(estimates)
+        red, green, blue = hex_to_rgb(colour(run.colour))
+        series["error_y"] |= {"width": 0, "color": f"rgba({red}, {green}, {blue}, 0.45)"}
     return series

@@ -81,6 +81,8 @@ def read_subjects(paths: Sequence[Path]) -> Subjects:
         owner = next((path for path in evaluation.path.parents if path in colours), evaluation.path)
         colour = colours.setdefault(owner, len(colours))
         title = comparison.with_label(name, comparison.label_of(evaluation))
+        if any(run.name == title and run.colour != colour for run in runs):
+            title += ", evaluation"
         episodes = _examples(evaluation, title, list(rows[evaluation].values()), share, damaged)
         scored.append(Scored(title, colour, evaluation.results, episodes))
     return Subjects(runs, scored, *_paired_tests(found, rows, named), damaged)

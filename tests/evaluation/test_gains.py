@@ -54,3 +54,9 @@ def test_a_damaged_validation_is_named(tmp_path):
     file = tmp_path / "validations" / "base.jsonl"
     file.write_text(file.read_text()[:-20])
     assert "validations/base.jsonl is damaged" in describe_gains(training_gains(run))
+
+
+@pytest.mark.parametrize(("count", "verdict"), [(5, "unclear"), (6, "helped")])
+def test_a_clean_sweep_of_a_few_questions_follows_the_sign_test(tmp_path, count, verdict):
+    run = validated(tmp_path, {"base": [], "step-000001": range(count)}, count)
+    assert training_gains(run).verdict == verdict

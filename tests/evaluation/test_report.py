@@ -8,6 +8,7 @@ import pytest
 
 import deepcontrol
 from deepcontrol.evaluation import tables
+from deepcontrol.evaluation.statistics import estimate
 from deepcontrol.report import subjects
 from deepcontrol.report.settings import settings_tables
 from deepcontrol_core.errors import UserError
@@ -73,7 +74,10 @@ def test_the_page_first_says_whether_training_helped(run, report):
 
 def test_the_curve_is_unguided_and_its_shading_is_the_real_share(run, report):
     log_step(run, 4, [episode("New?")] * 2, reward_unguided=0.9, em_unguided=1.0, episodes_unguided=2)
-    share, reward = report(run.path).traces("headline", 0)
+    page = report(run.path)
+    (share, em), (_, reward) = page.traces("headline", 0), page.traces("curves", 0)
+    assert em["y"] == [0.25, 0.75, 1]
+    assert em["error_y"]["arrayminus"][-1] == pytest.approx(1 - estimate([1, 1]).low)
     assert (reward["x"], reward["y"]) == ([2, 3, 4], [0.25, 0.75, 0.9])
     assert share["y"] == [1, 0.5, 0, 0]
 
@@ -85,7 +89,7 @@ def test_a_trained_run_has_a_verdict_and_an_unguided_curve(smoke_run, report):
         for file in smoke_run.trajectory_files()
     ]
     expected = [sum(rewards) / len(rewards) for rewards in unguided if rewards]
-    assert page.traces("headline", 1)[1]["y"] == pytest.approx(expected)
+    assert page.traces("curves", 0)[1]["y"] == pytest.approx(expected)
     assert "damaged" not in page.body.partition("<main>")[2]
 
 
