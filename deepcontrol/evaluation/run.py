@@ -87,7 +87,7 @@ def evaluate(
             raise RetrievalError(f"No episode could be run. {next(iter(failures.values()))}")
         results = {
             "name": name,
-            "training": run and {"recipe": recipe(run), "seed": run.settings().seed, "step": run.model_step},
+            "training": run and _training(run),
             "deepcontrol": next((found.version for found in distributions(name="deepcontrol")), None),
             **summary.scores(predictions),
             **summary.analysis(predictions),
@@ -103,6 +103,13 @@ def evaluate(
             f"{failures[min(failures)]} The same command runs them again."
         )
     return evaluation
+
+
+def _training(run: RunFolder) -> dict[str, object]:
+    """Returns what `compare` needs to name a run and to pool it with its other seeds."""
+    settings = run.settings()
+    label = getattr(settings, "label", None)
+    return {"recipe": recipe(run), "seed": settings.seed, "step": run.model_step, "label": label}
 
 
 def _validation_files(run: RunFolder | None) -> list[str]:
