@@ -1,11 +1,12 @@
 """The `deepcontrol` command."""
 
-import signal
+import errno
 import sys
 from typing import Annotated
 
 import typer
 
+from deepcontrol import stopping
 from deepcontrol.commands import agent, data, evaluate, retrieval, search, train
 from deepcontrol.console import say
 from deepcontrol_core.errors import RetrievalError, TrainingError, UserError
@@ -36,8 +37,7 @@ def options(
 
 
 def main() -> None:
-    # `ray job stop` sends SIGTERM; unwinding lets a command clean up as it does on Ctrl-C.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    stopping.handle_signals()
     sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
     try:
         app(prog_name="deepcontrol")
@@ -45,3 +45,10 @@ def main() -> None:
         # Ray wraps an actor's exception in a subclass whose text is a traceback.
         say(f"Error: {getattr(error, 'cause', error)}")
         sys.exit(2 if isinstance(error, UserError) else 1)
+    except OSError as error:  # from a library that writes files of its own, such as a logger
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        say(f"Error: {error}. Make room, and run the same command again.")
+        sys.exit(2)
+    except KeyboardInterrupt:
+        sys.exit(stopping.EXIT_CODE)

@@ -5,6 +5,10 @@ class UserError(Exception):
     """Bad input. The message names the file, the place and the fix; the command line exits 2."""
 
 
+class DamagedError(UserError):
+    """A stored thing is not whole, or is not what its place suggests."""
+
+
 class RetrievalError(Exception):
     """The retriever gave no usable answer, after its retries."""
 

@@ -11,11 +11,16 @@ from deepcontrol_core.errors import UserError
 
 @contextmanager
 def writing_to(folder: Path, kind: str, is_ours: bool) -> Iterator[None]:
-    """`kind` is what it is to hold, as in "an index". `is_ours` is whether it has been marked as one."""
+    """`kind` is what it is to hold, as in "an index". `is_ours` is whether its record says so."""
     require_durable(folder)
     try:
-        if folder.is_file() or (not is_ours and any(folder.glob("[!.]*"))):
-            raise UserError(f"{folder} holds something other than {kind}. Give --out a new or empty folder.")
+        # Hidden files may stay, such as .git, but taking the lock would empty another program's.
+        held = [*folder.glob("[!.]*"), *(file for file in folder.glob(".lock") if file.stat().st_size)]
+        if folder.is_file() or (held and not is_ours):
+            raise UserError(
+                f"{folder} holds something other than {kind}, or one whose record is damaged. "
+                "Give --out a new or empty folder."
+            )
         folder.mkdir(parents=True, exist_ok=True)
         lock = FileLock(folder / ".lock").acquire(timeout=0)
     except Timeout:

@@ -37,6 +37,12 @@ def make_retriever(folder, rows=ROWS):
     return open_local(folder / "index")
 
 
+def as_first_format(record, *without):
+    """Rewrites a stored thing's record as format 1 had it, with no kind and no list of files."""
+    fields = json.loads(record.read_text()) | {"format": 1}
+    record.write_text(json.dumps({k: v for k, v in fields.items() if k not in ("kind", "files", *without)}))
+
+
 def make_trajectory(turns, prompt=(5, 6, 7), observation=3, group=0, seed=0, question=QUESTION):
     """Random tokens around turns given as (action, sampled tokens, reward[, guidance])."""
     rng = np.random.default_rng(seed)

@@ -1,14 +1,19 @@
 """What an exported model says about itself. It may be published, so it names no path, address or token."""
 
-import json
 from dataclasses import asdict, replace
 from pathlib import Path
 
-from deepcontrol.runs.checkpoints import FORMAT
 from deepcontrol_core.protocol import ACTIONS, CLOSING_TAGS, PROMPTS
 from deepcontrol_core.settings import ProtocolSettings, Settings
+from deepcontrol_core.stored import Kind
 
 PROTOCOL_FILE = "deepcontrol.json"
+MODEL = Kind(
+    "model",
+    PROTOCOL_FILE,
+    ("protocol",),
+    f'Copy or export it again. If you edited an export yourself, delete "files" from its {PROTOCOL_FILE}.',
+)
 CARD = """---
 {front}
 ---
@@ -48,9 +53,10 @@ def spelled_out(protocol: ProtocolSettings) -> ProtocolSettings:
 
 
 def write_card(settings: Settings, folder: Path) -> None:
+    """Adds the README, and the record of the protocol and of the files that the folder holds by now."""
     protocol = spelled_out(settings.protocol)
-    content = json.dumps({"format": FORMAT, "protocol": asdict(protocol)}, indent=2)
-    (folder / PROTOCOL_FILE).write_text(content + "\n")
+    files = [file for file in folder.iterdir() if file.is_file() and file.name != PROTOCOL_FILE]
+    MODEL.write(folder, {"protocol": asdict(protocol)}, files)
     front = [
         "library_name: transformers",
         "pipeline_tag: text-generation",

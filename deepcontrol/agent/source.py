@@ -6,11 +6,11 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from deepcontrol.agent.card import PROTOCOL_FILE
+from deepcontrol.agent.card import MODEL, PROTOCOL_FILE
 from deepcontrol.cluster import connection
 from deepcontrol.console import warn
-from deepcontrol.runs.checkpoints import read_versioned
 from deepcontrol.runs.folder import RunFolder
+from deepcontrol.runs.model_folder import check_model
 from deepcontrol.shipped import find_config
 from deepcontrol.training.indexes import FIXED_BY_INDEX, check_index
 from deepcontrol_core import hub
@@ -27,7 +27,7 @@ NAME_A_MODEL = "Name a run's folder, a model's folder, or OWNER/NAME on the hub,
 
 def as_run(name: str | Path) -> RunFolder | None:
     folder = RunFolder(Path(name))
-    return folder if folder.marker.is_file() else None
+    return folder if folder.is_run else None
 
 
 def agent_settings(
@@ -56,6 +56,7 @@ def agent_settings(
         if (index := run.inputs / "index").is_dir():
             retrieval = replace(retrieval, address=None, index=str(index), corpus=())
     if not remote:
+        check_model(Path(name))
         if model_file(name, "config.json") is None:
             raise UserError(f"Found no run or model {name}. {NAME_A_MODEL}")
         protocol = _exported_protocol(name) or protocol
@@ -123,10 +124,9 @@ def model_file(name: str, file: str) -> Path | None:
 def _exported_protocol(name: str) -> dict[str, Any] | None:
     if (file := model_file(name, PROTOCOL_FILE)) is None:
         return None
-    try:
-        return dict(read_versioned(file.read_text(encoding="utf-8"), file)["protocol"])
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{file} is damaged ({error!r}). Copy the model again.") from None
+    if not isinstance(protocol := MODEL.read(file.parent)["protocol"], dict):
+        raise MODEL.damaged(file.parent, f"{PROTOCOL_FILE} holds no protocol")
+    return protocol
 
 
 def _has_source(retrieval: RetrievalSettings) -> bool:

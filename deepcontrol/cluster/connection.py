@@ -4,11 +4,11 @@ import contextlib
 import logging
 import os
 import secrets
+import shutil
 import signal
 import site
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from itertools import chain
 from pathlib import Path
@@ -78,7 +78,7 @@ def connect() -> Iterator[None]:
     if ray.is_initialized():
         yield
     elif is_private():
-        with _private_cluster():
+        with _removing_session(), _private_cluster():
             yield
     else:
         try:
@@ -95,12 +95,16 @@ def connect() -> Iterator[None]:
 
 
 def _init(**options: Any) -> None:
+    """Keeps Ray from taking over SIGTERM, on which its handlers would exit at once or abort."""
+    from unittest.mock import patch
+
     import ray
 
-    on_sigterm = signal.getsignal(signal.SIGTERM)
-    ray.init(logging_level=logging.ERROR, **options)
-    if on_sigterm is not None and threading.current_thread() is threading.main_thread():
-        signal.signal(signal.SIGTERM, on_sigterm)  # Ray's own handler aborts after three seconds
+    with (
+        patch("ray._private.utils.set_sigterm_handler"),
+        patch("ray._private.ray_constants.RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+    ):
+        ray.init(logging_level=logging.ERROR, **options)
 
 
 def _disconnect() -> None:
@@ -129,6 +133,29 @@ def _deaf_to_sigterm() -> Iterator[None]:
             daemon.process.terminate = daemon.process.kill  # or `ray.shutdown` waits a second for each
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+
+
+@contextlib.contextmanager
+def _removing_session() -> Iterator[None]:
+    """Removes the folder of the Ray that runs in this block, unless its logs may explain a failure."""
+    from ray._common.utils import get_default_ray_temp_dir
+
+    root, pattern = Path(get_default_ray_temp_dir()), f"session_*_{os.getpid()}"
+    earlier, has_failed = set(root.glob(pattern)), False
+    try:
+        yield
+    except Exception as error:
+        has_failed = not isinstance(error, UserError)
+        raise
+    finally:
+        if session := min(set(root.glob(pattern)) - earlier, default=None):
+            if has_failed:
+                say(f"Ray's logs are in {session / 'logs'}.")
+            else:
+                shutil.rmtree(session, ignore_errors=True)
+                with contextlib.suppress(OSError):
+                    if (root / "session_latest").readlink() == session:
+                        (root / "session_latest").unlink()
 
 
 @contextlib.contextmanager

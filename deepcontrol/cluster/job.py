@@ -5,8 +5,9 @@ import hashlib
 import secrets
 import socket
 import threading
-from collections.abc import AsyncIterator, Awaitable
-from contextlib import ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import Future
+from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,7 +18,25 @@ from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.settings import RetrievalSettings
 from retrieval_service import client
 
-REMOVAL_SECONDS = 15
+REMOVAL_SECONDS = 10
+
+
+def in_background(work: Callable[[], object]) -> asyncio.Future[object]:
+    """Works as `asyncio.to_thread`, but neither the event loop nor the interpreter waits for it to end.
+
+    Serve's calls block, cannot be cancelled, and may never return once their cluster is gone.
+    """
+    outcome: Future[object] = Future()
+    outcome.set_running_or_notify_cancel()
+
+    def run() -> None:
+        try:
+            outcome.set_result(work())
+        except BaseException as error:
+            outcome.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return asyncio.wrap_future(outcome)
 
 
 class Job:
@@ -55,8 +74,9 @@ class Job:
             from retrieval_service.server.app import deploy
             from retrieval_service.server.deployment import remove
 
-            await asyncio.to_thread(remove, self.service)
-            await asyncio.to_thread(deploy, Path(self.retrieval.index), name=self.service)
+            index, what = Path(self.retrieval.index), "The retrieval service: starting"
+            await self.call(what, in_background(lambda: remove(self.service)))
+            await self.call(what, in_background(lambda: deploy(index, name=self.service)))
         if self.retrieval.index or self.retrieval.address:
             await self.retriever.search("ready", 1)
 
@@ -77,6 +97,5 @@ async def start_job(
             from retrieval_service.server.deployment import remove
 
             # Not waited for without end: a signal to the whole process group has killed Serve as well.
-            removing = threading.Thread(target=remove, args=[job.service], daemon=True)
-            removing.start()
-            await asyncio.to_thread(removing.join, REMOVAL_SECONDS)
+            with suppress(Exception):  # the next job in this folder removes a service that is left
+                await asyncio.wait_for(in_background(lambda: remove(job.service)), REMOVAL_SECONDS)

@@ -8,16 +8,18 @@ from importlib.metadata import distributions
 from pathlib import Path
 from urllib.parse import urlsplit
 
+from deepcontrol import stopping
 from deepcontrol.agent.source import agent_settings, as_run
 from deepcontrol.cluster import connection
 from deepcontrol.console import progress, say, warn
 from deepcontrol.evaluation import runners, summary
 from deepcontrol.evaluation.datasets import read_datasets
-from deepcontrol.evaluation.folder import IN_RUN, Evaluation, read_lines
+from deepcontrol.evaluation.folder import IN_RUN, Evaluation
 from deepcontrol.evaluation.outcomes import labelled_datasets, locate_answer
 from deepcontrol.evaluation.runners import Runner
 from deepcontrol.evaluation.setup import describe, digest, recipe
 from deepcontrol.runs.folder import RunFolder
+from deepcontrol.runs.lines import read_lines
 from deepcontrol.runs.trajectories import as_row
 from deepcontrol.training.batches import evaluation_requests
 from deepcontrol.training.indexes import indexed
@@ -79,7 +81,7 @@ def evaluate(
             settings = replace(settings, retrieval=indexed(settings.retrieval, index))
             runner, needs_ray = runners.choose(settings, endpoint)
             with connection.connect() if needs_ray else nullcontext():
-                failures = asyncio.run(_run_all(runner, pending, settings.protocol, evaluation))
+                failures = stopping.run(_run_all(runner, pending, settings.protocol, evaluation))
         labelled = labelled_datasets(read_lines(evaluation.trajectories))
         rows = enumerate(read_lines(evaluation.trajectories), 1)
         predictions = [summary.prediction(row, kind, labelled) | {"line": line} for line, row in rows]

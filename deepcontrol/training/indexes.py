@@ -7,15 +7,17 @@ from dataclasses import astuple, replace
 from pathlib import Path
 
 from deepcontrol.console import progress, warn
-from deepcontrol_core.files import remove_folder
+from deepcontrol_core.errors import UserError
+from deepcontrol_core.files import remove_folder, replace_text, writing
 from deepcontrol_core.settings import RetrievalSettings, Settings
 
+MADE = ("world", "tiny-model", "index")  # anything else among a run's inputs is the user's
 FIXED_BY_INDEX = ("retriever", "encoder")
 INDEX_OPTIONS = (*FIXED_BY_INDEX, "summary_words")
 
 
 def forget_outdated(settings: Settings, folder: Path) -> None:
-    """Empties `folder` if it was made from other settings, or from a corpus that has changed since."""
+    """Removes what was made in `folder` from other settings, or from a corpus that has changed since."""
     data, retrieval = settings.data, settings.retrieval
     sources: list = [astuple(retrieval), data.world, data.hops, settings.model == "tiny" and settings.seed]
     if retrieval.corpus:
@@ -24,23 +26,28 @@ def forget_outdated(settings: Settings, folder: Path) -> None:
         sources.append(corpus_digest([Path(path) for path in retrieval.corpus]))
     stamp, digest = folder / "made-from", hashlib.sha256(json.dumps(sources).encode()).hexdigest()
     if not (stamp.exists() and stamp.read_text() == digest):
-        remove_folder(folder)
-        folder.mkdir()
-        stamp.write_text(digest)
+        named = [settings.model, retrieval.index, *retrieval.corpus, *data.train, *data.validation]
+        for made in (folder / name for name in MADE):
+            if not any(Path(name).resolve().is_relative_to(made.resolve()) for name in named if name):
+                remove_folder(made)
+        with writing(folder):
+            folder.mkdir(exist_ok=True)
+        replace_text(stamp, digest)
 
 
 def check_index(settings: RetrievalSettings, chosen: Sequence[str]) -> None:
-    """Refuses a missing index, and warns of the `chosen` settings that it overrules."""
+    """Refuses an index that is missing or damaged, or was built otherwise than the `chosen` settings ask."""
     if not settings.index:
         return
     from retrieval_service.index.manifest import read_manifest
 
     built = read_manifest(Path(settings.index)).options
     for key in chosen:
-        if (asked := getattr(settings, key)) != (used := getattr(built, key)):
-            warn(
-                f"retrieval.{key}={asked} has no effect: {settings.index} was built with {used}. "
-                f"To change it, run `deepcontrol index` again with --{key} {asked}."
+        asked, used = getattr(settings, key), getattr(built, key)
+        if used not in (asked, str(Path(asked).resolve())):  # an encoder may be a folder
+            raise UserError(
+                f"retrieval.{key} is {asked}, but {settings.index} was built with {used}. "
+                f"Set retrieval.{key}={used}, or run `deepcontrol index` again with --{key} {asked}."
             )
 
 

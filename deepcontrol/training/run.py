@@ -1,21 +1,23 @@
 """A whole run, from settings to an exported model."""
 
-import asyncio
-import signal
-import threading
 from collections.abc import Awaitable, Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from deepcontrol import stopping
 from deepcontrol.cluster import connection
-from deepcontrol.console import say
+from deepcontrol.console import say, warn
+from deepcontrol.runs.checkpoints import Checkpoints
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.journal import Journal
+from deepcontrol.runs.model_folder import check_model, require_replaceable
 from deepcontrol.training.indexes import forget_outdated
-from deepcontrol.training.inputs import Inputs, prepare_inputs
+from deepcontrol.training.inputs import TINY_MODEL, Inputs, prepare_inputs
 from deepcontrol_core.config import differences
+from deepcontrol_core.errors import DamagedError
 from deepcontrol_core.settings import Settings
+from retrieval_service.index.manifest import read_manifest
 
 if TYPE_CHECKING:
     from deepcontrol.training.loop import Trainer
@@ -37,20 +39,42 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
     with folder.claim(settings) as (settings, checkpoints):
         if not folder.has_learnt:
             forget_outdated(settings, folder.inputs)
+        check_model(folder.inputs / TINY_MODEL if settings.model == "tiny" else Path(settings.model))
         inputs = prepare_inputs(settings, folder.inputs)
+        _check_stored(folder, checkpoints, inputs.settings)
         journal = Journal(inputs, folder, checkpoints)
         is_same = differences(folder.settings(), settings).keys() <= {"train.steps"}
         if journal.finished and is_same and script is warm_start_and_fit:
             say(f"This run has finished its {journal.progress.step} steps. Raise train.steps to go on.")
             return folder
-        with connection.connect():
-            try:
-                asyncio.run(_run(settings, inputs, journal, script))
-            except KeyboardInterrupt, asyncio.CancelledError:
-                then = f"resumes after step {journal.saved[-1].step}" if journal.saved else "starts at step 1"
-                say(f"Stopped. The same command {then}.")
-                raise KeyboardInterrupt from None
+        try:
+            with connection.connect():
+                stopping.run(_run(settings, inputs, journal, script))
+        except KeyboardInterrupt:
+            saved = checkpoints.saved()
+            then = f"resumes after step {saved[-1].step}" if saved else "starts at step 1"
+            say(f"Stopped. The same command {then}.")
+            raise
     return folder
+
+
+def _check_stored(folder: RunFolder, checkpoints: Checkpoints, settings: Settings) -> None:
+    """Checks what the run will read or replace, before any of it is touched."""
+    folder.account_for_tensors(checkpoints, settings)
+    if not checkpoints.saved():
+        require_replaceable(folder.warm_start)
+        try:
+            check_model(folder.warm_start)
+        except DamagedError as error:
+            raise DamagedError(f"{error} If you delete it, the warm start runs again.") from None
+    require_replaceable(folder.model)
+    if index := settings.retrieval.index:
+        folder.keep_index(checkpoints, index, read_manifest(Path(index)).identity)
+    try:
+        check_model(folder.model)
+    except DamagedError as error:
+        warn(f"{error} This job exports it again when it finishes.")
+        folder.note_model(None)
 
 
 def _from_anywhere(settings: Settings) -> Settings:
@@ -68,10 +92,9 @@ async def _run(settings: Settings, inputs: Inputs, journal: Journal, script: Scr
     from deepcontrol.runs.telemetry import telemetry
     from deepcontrol.training.loop import start_trainer
 
-    if (task := asyncio.current_task()) and threading.current_thread() is threading.main_thread():
-        asyncio.get_running_loop().add_signal_handler(signal.SIGTERM, task.cancel)  # as Ctrl-C does
     with telemetry(inputs.settings, journal.folder.path, journal.progress.step + 1) as record:
         journal.listeners.append(record)
         async with start_trainer(inputs, journal) as trainer:
             journal.folder.save(settings)
-            await script(trainer)
+            with stopping.time_to_save():
+                await script(trainer)

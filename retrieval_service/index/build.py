@@ -1,7 +1,7 @@
 """Builds an index beside the one that is there, and switches to it in one step."""
 
 import json
-import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator, Sequence
@@ -12,11 +12,14 @@ from typing import Any
 from pydantic import ValidationError
 
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.files import flush, replace_text
 from deepcontrol_core.folders import writing_to
+from deepcontrol_core.stored import FORMAT
 from retrieval_service.index.manifest import (
+    DATA,
     DEFAULT_ENCODER,
     ENCODING,
-    FORMAT,
+    INDEX,
     MANIFEST,
     IndexOptions,
     Manifest,
@@ -72,6 +75,8 @@ def build_index(
         if not (folder / "read").exists():
             with progress("Reading passages", None) as advance:
                 write_store(read_corpus(corpus, split_long=not prebuilt), folder, advance)
+            for table in folder.glob("*.arrow"):
+                flush(table)
             (folder / "read").touch()
         store = Store(folder)
         manifest = Manifest(
@@ -131,7 +136,7 @@ def _check(
 @contextmanager
 def _staging(out: Path, inputs: object) -> Iterator[Path]:
     """A locked folder to build in, which still holds an earlier try's work if its inputs were the same."""
-    ours = (out / LOCK).exists() or ((out / MANIFEST).exists() and any(out.glob("data-*/passages.arrow")))
+    ours = (out / LOCK).exists() or INDEX.is_in(out)
     folder, plan = out / STAGING, json.dumps([FORMAT, inputs])
     try:
         with writing_to(out, "an index", ours):
@@ -147,14 +152,20 @@ def _staging(out: Path, inputs: object) -> Iterator[Path]:
 
 def _publish(folder: Path, manifest: Manifest) -> None:
     out = folder.parent
-    (folder / MANIFEST).write_text(manifest.model_dump_json(indent=2), encoding="utf-8")
-    for path in folder.rglob("*"):
-        if path.is_file():
-            with path.open("rb") as file:
-                os.fsync(file.fileno())
+    files = [path for path in folder.rglob("*") if path.is_file() and path != folder / "plan"]
+    for file in files:
+        flush(file)
+    # The empty files only mark the steps of the build, and some ways of copying drop them.
+    listed = INDEX.inventory(
+        folder, (file for file in files if file.stat().st_size and file.name != MANIFEST)
+    )
+    manifest.files = {f"{manifest.data}/{name}": found for name, found in listed.items()}
+    replace_text(folder / MANIFEST, INDEX.dumps(manifest.model_dump(mode="json"), manifest.files))
     data = folder.rename(out / manifest.data)
     (data / MANIFEST).replace(out / MANIFEST)
+    flush(out)
     (data / "plan").unlink()
-    for old in out.glob("data-*/passages.arrow"):
-        if old.parent != data:
-            shutil.rmtree(old.parent, ignore_errors=True)  # NFS keeps files that a replica has open
+    for old in out.iterdir():
+        is_a_build = any((old / f"{table}.arrow").exists() for table in ("passages", "sections"))
+        if old != data and re.fullmatch(DATA, old.name) and is_a_build:
+            shutil.rmtree(old, ignore_errors=True)  # NFS keeps files that a replica has open

@@ -9,9 +9,10 @@ from pathlib import Path
 import faiss
 import numpy as np
 
+from deepcontrol_core.errors import UserError
 from retrieval_service.calls import DEPTHS
 from retrieval_service.index.build_vectors import VECTORS, encode_corpus
-from retrieval_service.index.manifest import Manifest, Progress
+from retrieval_service.index.manifest import Manifest, Progress, read_manifest
 from retrieval_service.index.prebuilt import THEIRS, import_vectors
 from retrieval_service.index.store import Store
 from retrieval_service.rankers import nearest
@@ -66,20 +67,23 @@ def build_dense(
 
 def _reuse_vectors(store: Store, folder: Path, encoder: Encoder) -> bool:
     """Takes the vectors of the index being replaced, if it has the same text and this encoder made them."""
-    for old in folder.parent.glob(f"data-*/{VECTORS}"):
-        tables = [table.name for table in folder.glob("*.arrow")]
+    try:
+        old = folder.parent / read_manifest(folder.parent).data / VECTORS
         vectors = np.load(old, mmap_mode="r")
-        if vectors.shape != (store.passages, encoder.dimensions):
-            continue
-        rows = sample_rows(store.passages, 8).tolist()
-        again = encoder.encode([store.indexed_texts(row, row + 1)[0] for row in rows])
-        same_text = filecmp.cmpfiles(old.parent, folder, tables, shallow=False)[0] == tables
-        if same_text and np.linalg.norm(again - vectors[rows], axis=1).max() < 0.01:
-            shutil.rmtree(folder / "encoded", ignore_errors=True)
-            (folder / VECTORS).unlink(missing_ok=True)
-            _link(old, folder / VECTORS)
-            return True
-    return False
+    except UserError, OSError, ValueError, EOFError:  # there are none, or they are damaged
+        return False
+    if vectors.shape != (store.passages, encoder.dimensions):
+        return False
+    tables = [table.name for table in folder.glob("*.arrow")]
+    rows = sample_rows(store.passages, 8).tolist()
+    again = encoder.encode([store.indexed_texts(row, row + 1)[0] for row in rows])
+    same_text = filecmp.cmpfiles(old.parent, folder, tables, shallow=False)[0] == tables
+    if not (same_text and np.linalg.norm(again - vectors[rows], axis=1).max() < 0.01):
+        return False
+    shutil.rmtree(folder / "encoded", ignore_errors=True)
+    (folder / VECTORS).unlink(missing_ok=True)
+    _link(old, folder / VECTORS)
+    return True
 
 
 def _link(source: Path, target: Path) -> None:

@@ -1,5 +1,6 @@
 """`index.json`: how an index was built, and which data folder beside it is the current one."""
 
+import hashlib
 import json
 from collections.abc import Callable
 from contextlib import AbstractContextManager
@@ -9,11 +10,19 @@ from typing import Literal
 from pydantic import BaseModel, ConfigDict, Field, ValidationError
 
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.stored import FORMAT, Fingerprint, Kind
 
-FORMAT = 1
-MANIFEST = "index.json"
+MANIFEST, DATA = "index.json", r"data-[0-9a-f]+"
+INDEX = Kind(
+    "index",
+    MANIFEST,
+    ("data", "options", "passages"),
+    "Copy it again, or delete it and build it again.",
+    True,
+)
 DEFAULT_ENCODER = "intfloat/e5-small-v2"
 ENCODING = {"encoder", "language", "query_prefix", "passage_prefix", "pooling"}  # what vectors depend on
+IDENTIFYING = {*ENCODING, "retriever", "k1", "b", "summary_words", "summary_characters"}
 
 # How a build reports: (label, total) to a block that yields `advance(count)`.
 Progress = Callable[[str, int | None], AbstractContextManager[Callable[[int], None]]]
@@ -43,7 +52,7 @@ class IndexOptions(BaseModel):
 
 class Manifest(BaseModel):
     format: int = FORMAT
-    data: str = Field(pattern=r"^data-[0-9a-f]+$")
+    data: str = Field(pattern=f"^{DATA}$")
     options: IndexOptions
     documents: int
     passages: int
@@ -53,25 +62,31 @@ class Manifest(BaseModel):
     approximate_bytes: int | None = None
     lucene: Path | None = None  # a prebuilt index, used where it lies
     corpus_digest: str | None = None
+    files: dict[str, Fingerprint] = Field({}, exclude=True)  # by their paths inside the index
+
+    @property
+    def identity(self) -> str:
+        """A digest that two builds of one corpus with the same options share, wherever they lie."""
+        # The options are named, so that one that a later release adds leaves the digest as it is.
+        options = self.options.model_dump(include=IDENTIFYING) | {"encoder": Path(self.options.encoder).name}
+        content = [self.corpus_digest, self.documents, self.passages, options]
+        return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
 
 
 def read_manifest(index: Path) -> Manifest:
-    path = index / MANIFEST
-    if not path.is_file():
+    """Also checks the index's files, unless they all lie on other machines of a cluster."""
+    if not (index / MANIFEST).is_file():
         raise UserError(
             f"{index} is not a finished index: it has no {MANIFEST}. "
             f"Build one, or finish an interrupted build, with `deepcontrol index CORPUS --out {index}`."
         )
     try:
-        fields = json.loads(path.read_bytes())
-        if fields["format"] > FORMAT:
-            raise UserError(
-                f"{path} has format {fields['format']}, and this DeepControl reads format {FORMAT}. "
-                "Upgrade DeepControl, or build the index again."
-            )
-        return Manifest.model_validate(fields)
-    except (ValueError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is damaged ({explain(error)}). Build the index again.") from error
+        manifest = Manifest.model_validate(INDEX.read(index))
+    except ValidationError as error:
+        raise INDEX.damaged(index, f"{MANIFEST} has a bad {explain(error)}") from error
+    if (index / manifest.data).exists():
+        INDEX.check(index, manifest.files)
+    return manifest
 
 
 def explain(error: Exception) -> str:

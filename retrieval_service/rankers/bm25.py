@@ -9,6 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
+from deepcontrol_core.files import flush
 from retrieval_service.index.manifest import IndexOptions
 from retrieval_service.index.store import Store
 from retrieval_service.rankers.analyzer import Analyzer
@@ -34,6 +35,7 @@ def build_bm25(store: Store, folder: Path, options: IndexOptions, advance: Calla
         segment.mkdir(parents=True, exist_ok=True)
         for name, array in _invert(passages).items():
             np.save(segment / name, array)
+            flush(segment / f"{name}.npy")
         (segment / "done").touch()
 
 
@@ -72,8 +74,12 @@ class _Segment:
 class BM25:
     def __init__(self, folder: Path, options: IndexOptions) -> None:
         self.analyzer = Analyzer(options.language)
-        self.segments = [_Segment(path) for path in sorted((folder / "bm25").iterdir())]
+        self.segments = [_Segment(path) for path in sorted(folder.glob("bm25/[0-9]*"))]
         self.passages = sum(len(segment.lengths) for segment in self.segments)
+        if self.passages != (stored := Store(folder).passages):
+            raise ValueError(
+                f"the segments in {folder.name}/bm25 hold {self.passages:,} of {stored:,} passages"
+            )
         mean_length = max(sum(int(segment.lengths.sum()) for segment in self.segments), 1) / self.passages
         self.base, self.slope = options.k1 * (1 - options.b), options.k1 * options.b / mean_length
 

@@ -26,7 +26,7 @@ from deepcontrol_core.errors import RetrievalError, TrainingError, UserError
 from deepcontrol_core.records import Shown, Turn
 from retrieval_service.server.http_api import token_for
 from tests.evaluation.scripted import read_rows
-from tests.support import make_trajectory
+from tests.support import as_first_format, make_trajectory
 
 
 @pytest.fixture(scope="module")
@@ -120,7 +120,7 @@ def test_a_model_brings_its_protocol_and_nothing_of_its_machine(tiny_model, inde
     assert (settings.protocol, settings.device) == (trained.protocol, "auto")
     assert "base_model: owner/base" in (folder / "README.md").read_text()
     assert agent_settings(str(folder), ["protocol.kind=direct"]).protocol.templates.prompt is None
-    (folder / "deepcontrol.json").write_text('{"format": 2}')
+    (folder / "deepcontrol.json").write_text('{"kind": "deepcontrol-model", "format": 3}')
     with pytest.raises(UserError, match="newer DeepControl"):
         agent_settings(str(folder), [index])
 
@@ -192,10 +192,12 @@ def test_an_agent_that_cannot_start_says_why(smoke_run, tmp_path, monkeypatch):
     from deepcontrol.agent.app import deploy
 
     index = shutil.copytree(smoke_run.inputs / "index", tmp_path / "index")
-    next(index.glob("*/passages.arrow")).unlink()
+    settings = standalone_settings(str(smoke_run.path), [f"retrieval.index={index}"])
+    as_first_format(index / "index.json")
+    next(index.glob("*/passages.arrow")).unlink()  # without a list of files, only a replica finds this out
     monkeypatch.setenv("RAY_ADDRESS", ray.get_runtime_context().gcs_address)
     with pytest.raises(TrainingError, match=r"did not start.*is damaged"):
-        deploy(standalone_settings(str(smoke_run.path), [f"retrieval.index={index}"]), "test-refused", port=0)
+        deploy(settings, "test-refused", port=0)
 
 
 def test_without_a_token_it_serves_loopback_only(monkeypatch):

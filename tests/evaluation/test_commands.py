@@ -69,15 +69,14 @@ def test_a_busy_port_is_refused_before_ray_starts(command, index, monkeypatch):
         invoke(command, index.partition("=")[2], "--port", busy.getsockname()[1])
 
 
-def test_a_setting_that_the_index_overrules_is_warned_of(index, tiny_model, questions, tmp_path, capsys):
+def test_a_setting_that_the_index_contradicts_is_refused(index, tiny_model, questions, tmp_path):
     training = [f"model={tiny_model}", f"data.train={questions}", index]
     prepare_inputs(load_settings(None, training), tmp_path)
     agent_settings(tiny_model, [index, "retrieval.encoder=words"])
-    assert "no effect" not in capsys.readouterr().err
-    prepare_inputs(load_settings(None, [*training, "retrieval.retriever=dense"]), tmp_path)
-    assert "retrieval.retriever=dense has no effect" in capsys.readouterr().err
-    agent_settings(tiny_model, [index, "retrieval.encoder=other/encoder"])
-    assert "was built with words" in capsys.readouterr().err
+    with pytest.raises(UserError, match=r"retrieval\.retriever is dense, but .* was built with bm25"):
+        prepare_inputs(load_settings(None, [*training, "retrieval.retriever=dense"]), tmp_path)
+    with pytest.raises(UserError, match="was built with words"):
+        agent_settings(tiny_model, [index, "retrieval.encoder=other/encoder"])
 
 
 @pytest.mark.parametrize(

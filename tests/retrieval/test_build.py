@@ -19,6 +19,7 @@ from retrieval_service.rankers import bm25, gpu, nearest
 from retrieval_service.rankers.dense import PROBE_TEXT
 from retrieval_service.rankers.encoders import HashedWords
 from retrieval_service.rankers.hardware import Hardware, check_memory
+from tests.support import as_first_format
 
 
 def vectors_of(index):
@@ -93,7 +94,7 @@ def test_an_index_knows_an_edit_of_its_corpus_from_a_copy(make_index, tmp_path):
 
 def test_an_index_without_a_corpus_digest_or_an_encoder_probe_opens(corpus, make_index):
     out = make_index(corpus, "hybrid")
-    (out / "index.json").write_text(read_manifest(out).model_dump_json(exclude={"corpus_digest"}))
+    as_first_format(out / "index.json", "corpus_digest")
     next(out.glob("data-*/probe.npy")).unlink()
     assert best_id(out, "key77") == "row-77"
     assert not corpus_changed([corpus.parent], out)
@@ -146,9 +147,33 @@ def test_unfinished_damaged_newer_and_pickled_indexes_are_refused(corpus, make_i
     np.save(next(out.glob("data-*/bm25/*/terms.npy")), np.array([{}]), allow_pickle=True)
     with pytest.raises(UserError, match="damaged"):
         open_local(out)
-    (out / "index.json").write_text(json.dumps({**manifest.model_dump(), "format": 2}))
-    with pytest.raises(UserError, match="format 2"):
+    (out / "index.json").write_text(
+        json.dumps({**manifest.model_dump(), "kind": "deepcontrol-index", "format": 3})
+    )
+    with pytest.raises(UserError, match="format 3"):
         open_local(out)
+
+
+@pytest.mark.parametrize("segment", [0, 1, 2])
+def test_an_index_that_lacks_a_segment_is_named_as_damaged(corpus, make_index, monkeypatch, segment):
+    monkeypatch.setattr(bm25, "SEGMENT", 250)
+    out = make_index(corpus)
+    shutil.rmtree(lost := sorted(out.glob("data-*/bm25/*"))[segment])
+    with pytest.raises(UserError, match=rf"damaged: .*{lost.name}/counts.npy is missing"):
+        open_local(out)
+    as_first_format(out / "index.json")
+    with pytest.raises(UserError, match=r"damaged .* of 600 passages"):
+        open_local(out)
+
+
+def test_blanked_vectors_are_refused_and_not_reused(corpus, make_index):
+    out = make_index(corpus, "dense")
+    good = vectors_of(out)
+    np.load(next(out.glob("data-*/vectors.npy")), "r+")[1:75] = 0
+    with pytest.raises(UserError, match=r"vectors\.npy has changed"):
+        open_local(out)
+    build_index([corpus], out, retriever="dense", encoder="words")
+    np.testing.assert_array_equal(vectors_of(out), good)
 
 
 @pytest.mark.parametrize("kind", ["hnsw", "compressed"])
@@ -185,6 +210,7 @@ def test_an_index_larger_than_memory_is_refused_with_what_would_fit(corpus, make
         check_memory(wiki, Hardware(memory_gb=16))
     assert "hnsw" not in str(refusal.value)
     out = make_index(corpus, "dense")
+    as_first_format(out / "index.json")
     next(out.glob("data-*/vectors.npy")).unlink()  # the estimate comes before any loading
     with pytest.raises(UserError, match="--vector-index hnsw"):
         open_local(out, memory_gb=0.001)

@@ -31,8 +31,10 @@ async def shards(failure=None):
         raise failure
 
 
-def save(store, step, score=None, failure=None):
-    asyncio.run(store.save(Progress(step, 10, "", score), {"note": str(step)}, shards(failure), keep=2))
+def save(store, step, score=None, failure=None, text=None):
+    asyncio.run(
+        store.save(Progress(step, 10, "", score), {"note": text or str(step)}, shards(failure), keep=2)
+    )
 
 
 def steps(store):
@@ -162,7 +164,7 @@ def test_unsuitable_folders_are_refused(tmp_path):
 @pytest.mark.parametrize("file", ["run.json", "checkpoints/step-000001/progress.json"])
 def test_a_newer_format_is_refused(tmp_path, file):
     run_steps(RunFolder(tmp_path), [1], "train.checkpoint_every=1")
-    (tmp_path / file).write_text(json.dumps({"format": 2}))
+    (tmp_path / file).write_text(json.dumps(json.loads((tmp_path / file).read_text()) | {"format": 3}))
     with pytest.raises(UserError, match="newer DeepControl"):
         run_steps(RunFolder(tmp_path), [])
 

@@ -6,7 +6,9 @@ import shutil
 import signal
 import subprocess
 import sys
+import time
 from contextlib import suppress
+from pathlib import Path
 from statistics import fmean
 
 import psutil
@@ -14,6 +16,7 @@ import pytest
 import ray
 import torch
 from ray import serve
+from ray._common.utils import get_default_ray_temp_dir
 from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
@@ -40,6 +43,7 @@ LEARNING = [
     "train.checkpoint_every=100",
     "data.validation_limit=4",
 ]
+AFTER_WARM_START = shutil.ignore_patterns("checkpoints", "model", "metrics.jsonl", "trajectories")
 
 
 def smoke(*overrides):
@@ -172,7 +176,7 @@ def test_a_run_survives_kills_and_ends_as_an_unbroken_one(smoke_run, s3_bucket, 
     in a new folder."""
     settings = smoke(f"train.storage={s3_bucket}")
     first = tmp_path / "first"
-    shutil.copytree(smoke_run.path, first, ignore=shutil.ignore_patterns("checkpoints", "model"))
+    shutil.copytree(smoke_run.path, first, ignore=AFTER_WARM_START)
 
     async def script(trainer):
         name = trainer.job.service
@@ -207,13 +211,17 @@ def test_sigterm_to_every_process_of_a_private_cluster_saves_the_run(smoke_run, 
         for process in everyone:
             with suppress(psutil.NoSuchProcess):
                 process.terminate()
+        time.sleep(0.002)
+        driver.terminate()  # `timeout` signals its child, and then the whole group
         log = driver.stderr.read()
     assert driver.returncode == 130 and "Traceback" not in log, log
     assert run.checkpoints(smoke()).saved()[-1].step == run.read_metrics()[-1]["step"] >= 7
+    assert f"resumes after step {run.read_metrics()[-1]['step']}." in log
+    assert not list(Path(get_default_ray_temp_dir()).glob(f"session_*_{driver.pid}"))
 
 
 def test_a_killed_driver_resumes_and_clears_away_its_service(smoke_run, tmp_path):
-    shutil.copytree(smoke_run.path, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "model"))
+    shutil.copytree(smoke_run.path, tmp_path / "run", ignore=AFTER_WARM_START)
     command = [sys.executable, "-m", "deepcontrol", "train", "smoke", "--out", tmp_path / "run"]
     environment = os.environ | {"RAY_ADDRESS": ray.get_runtime_context().gcs_address}
     services = set(serve.status().applications)
