@@ -15,7 +15,8 @@ from retrieval_service.tree import Section
 
 
 def _decoded(content: bytes) -> str:
-    return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read()
+    """Returns the text with plain spaces, since markup does not count a no-break space as one."""
+    return io.TextIOWrapper(io.BytesIO(content), encoding="utf-8-sig").read().replace("\xa0", " ")
 
 
 def _text(path: Path, content: bytes) -> list[Outline]:

@@ -10,6 +10,7 @@ from retrieval_service.readers.outline import LONGEST_HEADING, Block, Outline
 _RULE = re.compile(r"([=\-~^*#+])\1{2,}")
 # WikiText puts spaces between the signs, as in `= = Rivers = =`.
 _WIKI_HEADING = re.compile(r" *(=(?: ?=){0,5}+) *([^\s=](?:.*[^\s=])?) *\1")
+_WIKITEXT_LINE = re.compile(r" \S")  # WikiText begins every paragraph with one space.
 _FINISHED = re.compile(r"[.!?。] ?[\"')”]?$")
 
 
@@ -47,7 +48,7 @@ def _wiki_blocks(lines: list[str]) -> Iterator[Block]:
             held = []
             continue
         held.append(line)
-        if _FINISHED.search(line[-3:]):
+        if _FINISHED.search(line[-3:]) or _WIKITEXT_LINE.match(line):
             yield Block("\n".join(held))
             held = []
     if held:

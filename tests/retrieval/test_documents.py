@@ -115,6 +115,14 @@ def test_a_sphinx_page_gives_its_sections_entries_and_whole_code(tmp_path, name)
     ]
 
 
+def test_no_break_spaces_count_as_spaces_in_markup(tmp_path):
+    assert trees(tmp_path / "a.md", "#\xa0Kiln\n\nHot.") == [{"Kiln": ["Hot."]}]
+
+
+def test_a_wikitext_line_is_a_paragraph_however_it_ends(tmp_path):
+    assert trees(tmp_path / "a.txt", " = Clay = \n \n Red \n Grey \n") == [{"Clay": ["Red", "Grey"]}]
+
+
 def test_restructuredtext_reads_no_other_file(tmp_path):
     other = write(tmp_path / "other", "private")
     text = (
