@@ -44,7 +44,7 @@ def markdown_outline(path: Path, text: str) -> Outline:
     for token in tokens:
         if token.level >= MAX_NESTING - 1 and token.map:  # The parser drops whatever lies deeper.
             raise UserError(
-                f"{path}: its lists or quotations nest more than {MAX_NESTING // 2} deep. Flatten them."
+                f"{path}: its lists or quotations nest more than {MAX_NESTING // 2 - 1} deep. Flatten them."
             )
     blocks = html_outline(path, _PARSER.renderer.render(tokens, _PARSER.options, {})).blocks
     return Outline(title, [b._replace(text=_ANCHOR.sub("", b.text)) if b.level else b for b in blocks])

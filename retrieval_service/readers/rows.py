@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from deepcontrol_core.bundles import contexts, unnest
+from deepcontrol_core.paragraph_layouts import with_paragraphs
 from deepcontrol_core.tables import read_rows
 from deepcontrol_core.tables.cells import (
     Row,
@@ -35,7 +36,9 @@ _AFTER_TITLE = re.compile(r"[\n\t]")
 
 def corpus_rows(path: Path) -> Rows:
     for place, row in unnest(read_rows(path, COLUMNS)):
-        require(place, row, TEXT + BUNDLED)
+        if row.keys().isdisjoint(TEXT):
+            row = with_paragraphs(row)
+            require(place, row, TEXT + BUNDLED)
         yield place, row
 
 

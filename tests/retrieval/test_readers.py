@@ -139,6 +139,20 @@ BUNDLES = {
             {"title": "C", "paragraph_text": "No.", "is_supporting": False},
         ]
     },
+    "musique with text": QA
+    | {
+        "paragraphs": [
+            {"title": "A b", "text": "One. Two.", "is_supporting": True},
+            {"title": "C", "text": "No.", "is_supporting": False},
+        ]
+    },
+    "flashrag": QA
+    | {
+        "metadata": {
+            "context": {"title": ["A b", "C"], "sentences": [["One.", " Two."], ["No."]]},
+            "supporting_facts": {"title": ["A b"], "sent_id": [1]},
+        }
+    },
     "squad": {
         "data": [
             {"title": "A_b", "paragraphs": [{"context": "One. Two.", "qas": [QA]}]},
