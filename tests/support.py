@@ -1,6 +1,7 @@
 """Builders that tests share."""
 
 import json
+import shutil
 
 import numpy as np
 
@@ -8,6 +9,8 @@ from deepcontrol_core.records import Guidance, Question, Request, Trajectory, Tu
 
 QUESTION = Question("0", "Where was Ada Quill born?", ("Tolvik",))
 PROBE = list(range(40, 104))
+# Leaves these out of a finished run's copy, which then trains from step 1 without a new warm start.
+AFTER_WARM_START = shutil.ignore_patterns("checkpoints", "model", "metrics.jsonl", "trajectories")
 ROWS = [
     ("Ada Quill", "Birth", "A winter child. Ada Quill was born in Tolvik."),
     ("Ada Quill", "Work", "A long career. Ada Quill worked as a baker."),

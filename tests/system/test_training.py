@@ -27,6 +27,7 @@ from deepcontrol.shipped import find_config
 from deepcontrol.training.run import train
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import TrainingError, UserError
+from tests.support import AFTER_WARM_START
 
 # A short warm start leaves the format half learnt, so that RL has something within reach.
 LEARNING = [
@@ -43,7 +44,6 @@ LEARNING = [
     "train.checkpoint_every=100",
     "data.validation_limit=4",
 ]
-AFTER_WARM_START = shutil.ignore_patterns("checkpoints", "model", "metrics.jsonl", "trajectories")
 
 
 def smoke(*overrides):
