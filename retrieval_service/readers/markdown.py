@@ -42,7 +42,7 @@ def markdown_outline(path: Path, text: str) -> Outline:
     title, text = _front_matter(text)
     tokens = _PARSER.parse(text)
     for token in tokens:
-        if token.level >= MAX_NESTING - 1 and token.map:  # The parser drops whatever lies deeper.
+        if token.level >= MAX_NESTING - 1 and token.nesting > 0:  # The parser drops whatever lies deeper.
             raise UserError(
                 f"{path}: its lists or quotations nest more than {MAX_NESTING // 2 - 1} deep. Flatten them."
             )

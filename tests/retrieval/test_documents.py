@@ -189,13 +189,13 @@ def test_the_markdown_of_documentation_sites(tmp_path):
     text = (
         '+++\ntitle = "Unused"\n+++\nimport Tabs from "@theme/Tabs";\n\nA badge.\n\n# Wheel {#top}\n\n'
         '!!! note "Mind **this**"\n\n    It *spins*.\n\n=== "Linux"\n\n    ```sh\n    a\n\n    b\n    ```\n\n'
-        ":::tip\nWet it.[^1]\n:::\n\n[^1]: Slowly\n\n" + "".join(f"{'  ' * n}- {n}\n" for n in range(15))
+        ":::tip\nWet it.[^1]\n:::\n\n[^1]: Slowly\n\n" + "".join(f"{'  ' * n}- {n}\n" for n in range(49))
     )
     assert trees(tmp_path / "a.mdx", text) == [
         {
             "Wheel": [
                 *("A badge.", "Mind this\nIt spins.", "Linux\na\n\nb", "Tip\nWet it.[^1]", "[^1]: Slowly"),
-                "\n".join(map(str, range(15))),
+                "\n".join(map(str, range(49))),
             ]
         }
     ]
