@@ -3,6 +3,7 @@
 Passage i is row i of every ranker, and a section's passages are the rows `start:stop`.
 """
 
+import os
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any
@@ -35,7 +36,7 @@ def _usual_contents(title: str, text: str) -> str:
 
 class _Table:
     def __init__(self, path: Path, schema: pa.Schema) -> None:
-        self.file = pa.OSFile(str(path), "wb")
+        self.file = pa.OSFile(os.fsencode(path), "wb")
         self.writer = pa.ipc.new_file(self.file, schema)
         self.schema = schema
         self.rows: list[list[Any]] = []
@@ -87,7 +88,7 @@ def write_store(documents: Iterable[Section], folder: Path, advance: Callable[[i
 class Store:
     def __init__(self, folder: Path) -> None:
         passages, sections = (
-            pa.ipc.open_file(pa.memory_map(str(folder / f"{name}.arrow"))).read_all()
+            pa.ipc.open_file(pa.memory_map(os.fsencode(folder / f"{name}.arrow"))).read_all()
             for name in ("passages", "sections")
         )
         self._corpus_id, self._text, self._owner = passages.columns[:3]

@@ -293,8 +293,9 @@ def test_prose_that_looks_like_a_heading_stays_prose(tmp_path):
 
 def test_a_file_name_that_is_not_utf_8_is_spelled_out(tmp_path):
     write(tmp_path / "docs" / os.fsdecode(b"gr\xe8s.txt"), "Hard.")
-    write_store(read(tmp_path / "docs"), tmp_path, lambda count: None)
-    store = Store(tmp_path)
+    (out := tmp_path / os.fsdecode(b"ind\xe8x")).mkdir()
+    write_store(read(tmp_path / "docs"), out, lambda count: None)
+    store = Store(out)
     assert (store.corpus_id(0), store.title(0), store.text(0)) == (r"gr\xe8s.txt#1", r"gr\xe8s", "Hard.")
 
 
