@@ -8,6 +8,8 @@ import sys
 from dataclasses import replace
 from pathlib import Path
 
+from tests.support import AFTER_WARM_START
+
 
 def run_on_pretend_gpus(out):
     import torch
@@ -57,7 +59,7 @@ def run_on_pretend_gpus(out):
 
 
 def test_each_gpu_has_a_rank_and_a_worker_and_a_failed_transfer_falls_back(smoke_run, tmp_path):
-    shutil.copytree(smoke_run.path, tmp_path / "run", ignore=shutil.ignore_patterns("checkpoints", "model"))
+    shutil.copytree(smoke_run.path, tmp_path / "run", ignore=AFTER_WARM_START)
     (tmp_path / "run" / "config.yaml").unlink()
     environment = os.environ | {"RAY_OVERRIDE_RESOURCES": '{"GPU": 2}'}
     result = subprocess.run(
