@@ -1,5 +1,6 @@
 """The rollout worker as a Ray actor."""
 
+import asyncio
 import os
 import traceback
 from collections.abc import Callable, Iterator
@@ -52,6 +53,8 @@ class RolloutActor:
         self._start = partial(_start_worker, settings, options, *services)
         # A replacement that shares its GPU waits for its first call: until then, the learner may fill it.
         waits = options.sleeps and ray.get_runtime_context().was_current_actor_reconstructed
+        self._base: ray.ObjectRef | None = None
+        self._loading = asyncio.Lock()
         self._worker = None if waits else self._start()
 
     @property
@@ -67,9 +70,14 @@ class RolloutActor:
             return await self.worker.run(request)
 
     async def load(self, weights: list[ray.ObjectRef]) -> None:
-        if weights:
+        """Takes nothing, or whole weights, or adapters after the weights that they belong to."""
+        async with self._loading:
             with _restart_with_the_engine():
-                await self.worker.load(await weights[0])
+                if len(weights) > 1 and weights[0] != self._base:
+                    await self.worker.load(await weights[0])
+                    self._base = weights[0]
+                if weights:
+                    await self.worker.load(await weights[-1])
 
     @ray.method(max_task_retries=0)  # the learner would not send again
     async def receive(self, header: Weights, parcel: Any) -> None:

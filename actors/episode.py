@@ -12,7 +12,7 @@ from actors.engines.interface import Generation
 from actors.view import EvidenceView, Observation
 from deepcontrol_core import protocol as language
 from deepcontrol_core.errors import RetrievalError
-from deepcontrol_core.evidence import Passage, Retriever
+from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.protocol import Action
 from deepcontrol_core.records import EndReason, Guidance, Request, SearchStep, Shown, Trajectory, Turn
 
@@ -31,10 +31,8 @@ class Policy(Protocol):
 class Guide:
     """What may steer an episode. This one never does."""
 
-    async def observe(
-        self, episode: Episode, seen: Observation, found: list[Passage] | None
-    ) -> Guidance | None:
-        """Called before an observation joins the context. `found` is a search's passages."""
+    async def observe(self, episode: Episode, seen: Observation) -> Guidance | None:
+        """Called before the result of a search or an expansion joins the context."""
         return None
 
     async def review(self, episode: Episode, action: Action) -> Guidance | None:
@@ -92,7 +90,7 @@ class Episode:
     async def _add_passages_to_prompt(self) -> list[Shown]:
         question = self.request.question.question
         budget = min(self.protocol.observation_tokens, self.room - ANSWER_TOKENS)
-        seen, _ = await self.view.search(question, budget)
+        seen = await self.view.search(question, budget)
         self.tokens = self.chat.prompt(question, seen.text)
         return seen.items
 
@@ -105,17 +103,17 @@ class Episode:
         if self.turns_left == 0:
             return "turn_limit"
         if action.kind == "malformed":
-            message = language.reminder(action.argument, self.protocol)
+            message = self.chat.format.reminder(self.chat.plain(action.argument))
         else:
             message = "" if turn.overruled else await self._observe(turn, action)
-        return None if self._reply(turn, message) else "token_limit"
+        return None if self._reply(turn, message, action.called) else "token_limit"
 
     async def _act(self) -> tuple[Turn, Action]:
         generation = await self.policy.write(self, min(self.protocol.turn_tokens, self.room))
         text = self.chat.opening(len(self.turns)) + self.chat.decode(generation.tokens)
-        action = language.parse_action(text, self.protocol)
+        action = self.chat.format.parse(text)
         if not all(map(self.view.knows, action.ids)):
-            action = Action("malformed", "Expand only ids that were listed.")
+            action = Action("malformed", "Expand only ids that were listed.", called=action.called)
         start = len(self.tokens)
         self.tokens += generation.tokens
         self._logprobs += generation.logprobs
@@ -131,30 +129,33 @@ class Episode:
         return turn, action
 
     async def _observe(self, turn: Turn, action: Action) -> str:
-        framing = len(self.chat.reply(self.tokens, f"\n{self.protocol.templates.notice}"))
+        framing = len(self.chat.reply(self.tokens, f"\n{self.protocol.templates.notice}", action.called))
         reserve = framing + min(ANSWER_TOKENS, self.protocol.turn_tokens)
         budget = min(self.protocol.observation_tokens, self.room - reserve)
-        found, start = None, time.perf_counter()
-        if action.kind == "search":
-            seen, found = await self.view.search(action.argument, budget)
+        tool, start = (
+            self.chat.tools[action.argument if action.kind == "tool" else action.kind],
+            time.perf_counter(),
+        )
+        seen = await tool.call(action, self.view, budget)
+        turn.shown, turn.truncated, turn.failed = seen.items, seen.truncated, seen.failed
+        if action.kind == "tool":
+            return seen.text
+        turn.retrieval_seconds = time.perf_counter() - start
+        if (found := seen.found) is not None:
             self.steps.append(
                 SearchStep(action.argument, [], [p.id for p in found], [p.corpus_id for p in found])
             )
-        else:
-            seen = await self.view.expand(action.ids, budget)
-        turn.retrieval_seconds = time.perf_counter() - start
         self.steps[-1].turns.append(len(self.turns) - 1)
-        turn.shown, turn.truncated = seen.items, seen.truncated
-        if guidance := await self.guide.observe(self, seen, found):
+        if guidance := await self.guide.observe(self, seen):
             turn.guidance = replace(guidance, ids=guidance.ids[: self.protocol.max_expand])
         return seen.text
 
-    def _reply(self, turn: Turn, message: str) -> bool:
+    def _reply(self, turn: Turn, message: str, tool: str) -> bool:
         """Appends the reply, unless it would leave the policy no token to write."""
 
         def encode(note: str) -> tuple[str, list[int]]:
             text = "\n".join(part for part in (message, note) if part)
-            return text, self.chat.reply(self.tokens, text)
+            return text, self.chat.reply(self.tokens, text, tool)
 
         text, tokens = encode(language.control_message(turn.guidance, self.protocol) if turn.guidance else "")
         is_last = self.turns_left == 1 or self.room - len(tokens) < self.protocol.turn_tokens + ANSWER_TOKENS

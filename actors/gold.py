@@ -28,7 +28,7 @@ class GoldScorer:
 
     async def after(self, context: list[int], message: str) -> float:
         """The score if the policy were sent `message` and made to answer at once."""
-        context = context + self.chat.reply(context, message)
+        context = context + self.chat.reply(context, message, "search")
         context += await self._thought(context)
         scores = [self.engine.score(context + opening, alias) for opening, alias in self.aliases]
         # The first fills the prefix cache for the rest.

@@ -6,7 +6,7 @@ import numpy as np
 
 from actors.engines.interface import Engine, Generation, Sampling
 from actors.episode import Episode
-from deepcontrol_core.protocol import CLOSING_TAGS, is_thinking
+from deepcontrol_core.protocol import is_thinking
 
 
 @dataclass(frozen=True)
@@ -22,7 +22,11 @@ class SampledPolicy:
             seed = np.random.SeedSequence([request.seed, len(episode.turns), len(tokens)]).generate_state(1)
             temperature = 0.0 if request.greedy else self.temperature
             sampling = Sampling(
-                max_tokens - len(tokens), temperature, int(seed[0]), CLOSING_TAGS, chat.stop_tokens
+                max_tokens - len(tokens),
+                temperature,
+                int(seed[0]),
+                chat.format.stop_strings,
+                chat.stop_tokens,
             )
             part = await self.engine.generate(episode.tokens + tokens, sampling)
             tokens += part.tokens

@@ -7,7 +7,6 @@ from actors.episode import ANSWER_TOKENS, Episode, Guide
 from actors.gold import GoldScorer
 from actors.view import Observation
 from deepcontrol_core.control import Candidate, Controller, Situation
-from deepcontrol_core.evidence import Passage
 from deepcontrol_core.protocol import Action, fill
 from deepcontrol_core.records import ActionKind, Guidance, SearchStep
 
@@ -20,9 +19,7 @@ class Steering(Guide):
         self.candidates: list[Candidate] = []
         self.measurements: list[tuple[SearchStep, asyncio.Future]] = []
 
-    async def observe(
-        self, episode: Episode, seen: Observation, found: list[Passage] | None
-    ) -> Guidance | None:
+    async def observe(self, episode: Episode, seen: Observation) -> Guidance | None:
         context, step, view = list(episode.tokens), episode.steps[-1], episode.view
         # "Before" already holds the policy's own words, so a guess in its query earns nothing. The pair is
         # not needed until the step ends, so it is computed while the policy writes its next turn.
@@ -30,7 +27,7 @@ class Steering(Guide):
             self.gold.after(context, text) for text in (fill(seen.template, items=""), seen.text)
         )
         self.measurements.append((step, asyncio.gather(before, after)))
-        if found is not None:
+        if (found := seen.found) is not None:
             earlier = [passage for past in episode.steps[:-1] for passage in past.passages]
             answers = episode.request.question.golden_answers if self.steer else ()
             assessment = await self.controller.assess(found, earlier, view.read, answers)

@@ -12,11 +12,12 @@ from actors.chat import Chat
 from actors.engines.interface import Generation
 from actors.episode import Episode, Guide
 from actors.view import Observation
-from deepcontrol_core.evidence import Hit, Passage, Retriever, next_to_open
-from deepcontrol_core.protocol import ACTIONS, Action, write_action
+from deepcontrol_core.evidence import Hit, Retriever, next_to_open
+from deepcontrol_core.protocol import ACTIONS, Action
 from deepcontrol_core.records import Guidance, Request, Shown, Trajectory
-from deepcontrol_core.scores import contains_answer, names
+from deepcontrol_core.scores import contains_answer, is_yes_or_no, names
 
+LEADING_ITEMS = 2  # The best items of an observation are the ones that may name the next source.
 MISTAKE_RATE = 0.5  # of guided episodes: a hasty answer or a needless search, which is then overruled
 
 
@@ -25,8 +26,12 @@ async def demonstrate(request: Request, chat: Chat, retriever: Retriever) -> Tra
     teacher = Teacher(request, chat, retriever)
     trajectory = await Episode(request, chat, retriever, teacher, teacher).run()
     if not teacher.searches:
-        has_evidence = any(contains_answer(p.text, request.question.golden_answers) for p in trajectory.given)
-        return trajectory if trajectory.answer and (has_evidence or chat.protocol.kind == "direct") else None
+        teacher.read = trajectory.given
+        return (
+            trajectory
+            if trajectory.answer and (teacher.has_seen_answer or chat.protocol.kind == "direct")
+            else None
+        )
     if request.question.supporting_ids and not teacher.read:  # the ids may be another corpus's
         unlabelled = replace(request.question, supporting_ids=())
         return await demonstrate(replace(request, question=unlabelled), chat, retriever)
@@ -49,13 +54,24 @@ class Teacher(Guide):
         self.may_err = self.guided and random.Random(request.seed).random() < MISTAKE_RATE
         self.correction: Guidance | None = None
         self.read: list[Shown] = []
+        self._newest: list[Shown] = []  # the passages of the last observation that had any
         self.routes: dict[str, tuple[str, ...]] = {}  # wanted passages, and the nodes above each
+        self._unread: list[tuple[str, ...]] = []  # the routes to those that have not been read whole
 
     @property
     def satisfied(self) -> bool:
         if self.question.supporting_ids:
-            return {item.corpus_id for item in self.read} >= set(self.question.supporting_ids)
-        return any(self._wanted(item.corpus_id, item.text) for item in self.read)
+            has_all = {item.corpus_id for item in self.read} >= set(self.question.supporting_ids)
+            return has_all and (self.has_seen_answer or not self._unread)
+        return self.has_seen_answer
+
+    @property
+    def has_seen_answer(self) -> bool:
+        """No passage spells out a yes or a no, so for those any evidence counts."""
+        answers = self.question.golden_answers
+        if is_yes_or_no(answers):
+            return bool(self.read)
+        return any(contains_answer(f"{item.title} {item.text}", answers) for item in self.read)
 
     async def write(self, episode: Episode, max_tokens: int) -> Generation:
         action = await self._next_action(episode)
@@ -66,17 +82,21 @@ class Teacher(Guide):
             else:
                 action, self.correction = Action("answer", self.read[-1].title), Guidance("continue")
         closing = "</think>" if self.chat.opening(len(episode.turns)) else ""
-        tokens = self.chat.encode(closing + write_action(action, self.chat.protocol))[:max_tokens]
+        tokens = self.chat.encode(closing + self.chat.format.write(action))[:max_tokens]
         return Generation(tokens, [0.0] * len(tokens))
 
-    async def observe(
-        self, episode: Episode, seen: Observation, found: list[Passage] | None
-    ) -> Guidance | None:
-        self.read += [item for item in seen.items if item.corpus_id is not None]
-        if found is not None:
-            for item in seen.items:
-                if item.number is not None and not self._is_premature(item.title):
-                    self.routes |= await self._routes((item.node,), episode.view.query)
+    async def observe(self, episode: Episode, seen: Observation) -> Guidance | None:
+        passages = [item for item in seen.items if item.corpus_id is not None]
+        self.read, self._newest = self.read + passages, passages or self._newest
+        hits = {passage.id: passage for passage in seen.found or ()}
+        for item in seen.items if seen.found is not None else ():
+            if item.number is None or self._is_premature(item.title):
+                continue
+            if (hit := hits.get(item.node)) is None:
+                self.routes |= await self._routes((item.node,), episode.view.query)
+            elif self._wanted(hit.corpus_id, hit.text):
+                self.routes[hit.id] = (hit.id,)
+        self._unread = [path for passage, path in self.routes.items() if passage not in episode.view.read]
         ids = self._to_expand(episode)
         return Guidance("expand", ids) if self.guided and ids else None
 
@@ -106,16 +126,17 @@ class Teacher(Guide):
         if self.satisfied:
             return ()
         numbers = episode.view.numbers
-        unread = [path for passage, path in self.routes.items() if passage not in episode.view.read]
-        ids = dict.fromkeys(number for path in unread for number in next_to_open(path, numbers))
+        ids = dict.fromkeys(number for path in self._unread for number in next_to_open(path, numbers))
         return tuple(ids)[: self.chat.protocol.max_expand if self.question.supporting_ids else 1]
 
     async def _leads(self) -> list[Hit]:
         """Sources with a wanted passage that is still unread, found with the answer's help."""
-        query = " ".join([self.question.golden_answers[0], *(item.text for item in self.read[-1:])])
-        read = {item.node for item in self.read}
-        hits = await self.retriever.search(f"{self.question.question} {query}", 10)
-        return [hit for hit in hits if (await self._routes((hit.id,), query)).keys() - read]
+        read, leads = {item.node for item in self.read}, []
+        for text in [item.text for item in self._newest[:LEADING_ITEMS]] or [""]:
+            query = f"{self.question.golden_answers[0]} {text}"
+            hits = await self.retriever.search(f"{self.question.question} {query}", 10)
+            leads += [hit for hit in hits if (await self._routes((hit.id,), query)).keys() - read]
+        return leads
 
     async def _routes(self, path: tuple[str, ...], query: str) -> dict[str, tuple[str, ...]]:
         routes: dict[str, tuple[str, ...]] = {}

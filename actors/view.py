@@ -5,13 +5,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from actors.chat import Chat
-from deepcontrol_core.evidence import Passage, Retriever
+from actors.excerpts import ELLIPSIS, excerpts
+from deepcontrol_core.evidence import Node, Passage, Retriever
 from deepcontrol_core.protocol import fill
 from deepcontrol_core.records import Shown
 
 TITLE_CHARACTERS = 120
+LONGEST_TOKEN = 128  # characters
 LEAST_TOKENS = 4  # an item that would get fewer is left out
-ELLIPSIS = "..."
 
 
 @dataclass(frozen=True)
@@ -20,6 +21,8 @@ class Observation:
     template: str
     items: list[Shown]
     truncated: bool
+    found: list[Passage] | None = None  # what a search retrieved
+    failed: bool = False  # a user's tool raised or ran out of time
 
 
 def share(lengths: Sequence[int], budget: int) -> list[int]:
@@ -31,32 +34,40 @@ def share(lengths: Sequence[int], budget: int) -> list[int]:
     return shares
 
 
+def _child(node: Node, parent: int) -> Shown:
+    return Shown(node.id, node.title, node.text, parent=parent, corpus_id=node.corpus_id)
+
+
 class EvidenceView:
     def __init__(self, retriever: Retriever, chat: Chat) -> None:
         self.retriever = retriever
         self.chat = chat
         self.protocol = chat.protocol
         self.numbers: dict[str, int] = {}  # node id to the small id that the agent uses, from 1
-        self.read: set[str] = set()  # passages that were shown
+        self.read: set[str] = set()  # passages that were shown, and not as an excerpt
         self.query = ""
         self._children: dict[int, set[str]] = {}  # shown so far, for each expanded number
+        self._hits: dict[str, Passage] = {}  # the passages that have an id, by node
 
     def knows(self, number: int) -> bool:
         return 1 <= number <= len(self.numbers)
 
-    async def search(self, query: str, budget: int) -> tuple[Observation, list[Passage]]:
+    async def search(self, query: str, budget: int) -> Observation:
         self.query = query
         hits = await self.retriever.search(query, self.protocol.top_k)
         found = sorted((p for hit in hits for p in hit.passages), key=lambda passage: -passage.score)
-        if self.protocol.kind != "tree":
+        if self.protocol.kind == "tree":
+            items = [Shown(hit.id, hit.title, hit.summary) for hit in hits]
+            seen = self._render(self.protocol.templates.results, items, budget)
+        else:
             found = found[: self.protocol.top_k]
-            return self._show(self.preview(found, budget)), found
-        items = [Shown(hit.id, hit.title, hit.summary) for hit in hits]
-        return self._show(self._render(self.protocol.templates.results, items, budget)), found
+            seen = (self._excerpts if self.protocol.kind == "evidence" else self.preview)(found, budget)
+        return replace(self._show(seen), found=found)
 
     async def expand(self, numbers: Sequence[int], budget: int) -> Observation:
-        children = await asyncio.gather(*map(self._next_children, numbers))
-        items = [child for family in children for child in family]
+        more = self._surroundings if self.protocol.kind == "evidence" else self._next_children
+        children = await asyncio.gather(*map(more, numbers))
+        items = list({child.node: child for family in children for child in family}.values())
         return self._show(self._render(self.protocol.templates.information, items, budget))
 
     def preview(self, passages: Sequence[Passage], budget: int) -> Observation:
@@ -64,29 +75,71 @@ class EvidenceView:
         items = [Shown(p.id, p.title, p.text, corpus_id=p.corpus_id) for p in passages]
         return self._render(self.protocol.templates.information, items, budget)
 
+    def fit(self, text: str, budget: int) -> Observation:
+        """Returns a tool's result as inert text, cut to the budget."""
+        text = self.chat.plain(text[: budget * LONGEST_TOKEN].encode(errors="replace").decode())
+        spans = self.chat.spans(text)
+        is_cut = len(spans) > budget
+        return Observation(
+            text[: spans[max(budget - 2, 0)][0]] + ELLIPSIS if is_cut else text, "", [], is_cut
+        )
+
+    def _excerpts(self, found: Sequence[Passage], budget: int) -> Observation:
+        # A later search shows what is new, so a passage that has been read whole gives up its room.
+        found = [passage for passage in found if passage.id not in self.read] or found[:1]
+        room = min(budget, self.protocol.search_tokens)
+        texts = excerpts(self.query, found, room, lambda text: len(self.chat.encode(text)))
+        self._hits |= {passage.id: passage for passage in found}
+        items = [
+            Shown(p.id, p.place, text, corpus_id=p.corpus_id) for p, text in zip(found, texts, strict=True)
+        ]
+        return self._render(
+            self.protocol.templates.results, [item for item in items if item.text], budget, True
+        )
+
+    async def _surroundings(self, number: int) -> list[Shown]:
+        """Returns a hit's whole passage, then the unread rest of its section, then what lies around that."""
+        if (hit := self._hits.get(list(self.numbers)[number - 1])) is None:
+            return await self._next_children(number)
+        limit = self.protocol.max_children
+        whole = Shown(hit.id, hit.title, hit.text, parent=number, corpus_id=hit.corpus_id)
+        items = [] if hit.id in self.read else [whole]
+        known = {hit.id, *hit.path, *self.read, *self._children.get(number, ())}
+        for section in reversed(hit.path):
+            if len(items) < limit:
+                nodes = await self.retriever.expand(section, self.query, len(known) + limit)
+                items += [_child(node, number) for node in nodes if node.id not in known]
+        return items[:limit] or [whole]
+
     async def _next_children(self, number: int) -> list[Shown]:
         seen, limit = self._children.get(number, set()), self.protocol.max_children
         nodes = await self.retriever.expand(list(self.numbers)[number - 1], self.query, len(seen) + limit)
         # With nothing new, show the best again: they may have been cut short the first time.
         nodes = [node for node in nodes if node.id not in seen] or nodes
-        return [Shown(n.id, n.title, n.text, parent=number, corpus_id=n.corpus_id) for n in nodes[:limit]]
+        return [_child(node, number) for node in nodes[:limit]]
 
     def _show(self, observation: Observation) -> Observation:
         for item in observation.items:
-            if item.number is None:
-                self.read.add(item.node)
-            else:
+            if item.number is not None:
                 self.numbers[item.node] = item.number
+            hit = self._hits.get(item.node)
+            if item.number is None or (hit and item.text == self._plain(hit.text)):
+                self.read.add(item.node)
             if item.parent is not None:
                 self._children.setdefault(item.parent, set()).add(item.node)
         return observation
 
-    def _render(self, template: str, items: Sequence[Shown], budget: int) -> Observation:
-        """Fits the items to the budget by cutting their texts, never the tags, ids or titles around them."""
+    def _render(self, template: str, items: Sequence[Shown], budget: int, hits: bool = False) -> Observation:
+        """Fits the items to the budget by cutting their texts, never the tags, ids or titles around them.
+
+        Sections get an id. So do passages if they are `hits`.
+        """
         numbers, whole = dict(self.numbers), []
         for item in items:
-            number = numbers.setdefault(item.node, len(numbers) + 1) if item.corpus_id is None else None
-            title, text = (self.chat.plain(" ".join(part.split())) for part in (item.title, item.text))
+            number = (
+                numbers.setdefault(item.node, len(numbers) + 1) if hits or item.corpus_id is None else None
+            )
+            title, text = self._plain(item.title), self._plain(item.text)
             whole.append(replace(item, number=number, title=title[:TITLE_CHARACTERS], text=text))
         kept = whole
         spans: list[list[tuple[int, int]]] = []  # of each text's tokens, once any must be cut
@@ -105,6 +158,9 @@ class EvidenceView:
                 for item, span, count in zip(whole, spans, shares, strict=False)
             ]
         return Observation(self._text(template, kept), template, kept, truncated=kept != whole)
+
+    def _plain(self, text: str) -> str:
+        return self.chat.plain(" ".join(text.split()))
 
     def _text(self, template: str, items: Sequence[Shown]) -> str:
         templates = self.protocol.templates

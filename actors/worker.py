@@ -65,7 +65,7 @@ class RolloutWorker:
                 return
             self.version = None
             with nullcontext(parcel) if parcel else _as_files(weights) as source:
-                await self.engine.load(source)
+                await (self.engine.load_adapters if weights.adapters else self.engine.load)(source)
             logprobs = await self.engine.score(weights.probe[:1], weights.probe[1:])
             gap = np.abs(np.subtract(logprobs, weights.probe_logprobs)).mean()
             if not gap <= PROBE_TOLERANCE[self.settings.dtype]:

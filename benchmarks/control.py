@@ -27,7 +27,7 @@ from actors.gold import GoldScorer
 from actors.steering import Steering
 from benchmarks.learning.signals_record import Onlooker
 from benchmarks.speed import workload
-from deepcontrol_core.protocol import Action, write_action
+from deepcontrol_core.protocol import Action
 from deepcontrol_core.records import Question, Request, Trajectory
 from deepcontrol_core.settings import ControlSettings, ProtocolSettings, Settings, Templates
 from learner.learner import Learner
@@ -59,7 +59,7 @@ class Scripted:
         # The thought is sampled for its cost, and replaced by one that is the same on every side.
         length = self.rng.randint(20, 80)
         await self.engine.generate(episode.tokens, Sampling(length))
-        tokens = episode.chat.encode(text(self.rng, length) + write_action(action, episode.protocol))
+        tokens = episode.chat.encode(text(self.rng, length) + episode.chat.format.write(action))
         return Generation(tokens, [-7.0] * len(tokens))
 
 

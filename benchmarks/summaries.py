@@ -22,11 +22,12 @@ from benchmarks.signals import sample
 from deepcontrol.agent.source import open_retriever, standalone_settings
 from deepcontrol.cluster.layout import plan_layout
 from deepcontrol_core.evidence import Hit, Retriever
-from deepcontrol_core.protocol import Action, write_action
+from deepcontrol_core.protocol import Action
 from deepcontrol_core.records import Question
 from deepcontrol_core.scores import contains_answer, normalize
+from deepcontrol_core.sentences import SENTENCE_END
 from deepcontrol_core.settings import Settings
-from retrieval_service.index.summary import SENTENCE_END, summarize
+from retrieval_service.index.summary import summarize
 
 
 class ForTheQuery:
@@ -52,7 +53,7 @@ async def measure(settings: Settings, questions: list[Question]) -> dict[str, An
 
     async def shown(source: Any, question: Question) -> tuple[bool, float]:
         seen, _ = await EvidenceView(source, chat).search(question.question, chat.protocol.observation_tokens)
-        asked = chat.encode(write_action(Action("search", question.question), chat.protocol))
+        asked = chat.encode(chat.format.write(Action("search", question.question)))
         scorer = GoldScorer(worker.engine, chat, question.golden_answers, settings.control)
         score = await scorer.after(chat.prompt(question.question) + asked, seen.text)
         return contains_answer(seen.text, question.golden_answers), score

@@ -5,9 +5,18 @@ data:
     - hf://datasets/RUC-NLPIR/FlashRAG_datasets/nq/train.jsonl
     - hf://datasets/RUC-NLPIR/FlashRAG_datasets/hotpotqa/train.jsonl
   limit: 40000
+  hold_out: 0
 retrieval:
   address: retrieval  # E5-base-v2 over wiki-18, deployed beforehand: see docs/retrieval.md
-protocol: {top_k: 5, max_expand: 3, max_turns: 8, turn_tokens: 512, observation_tokens: 1024, episode_tokens: 5120}
+protocol:
+  kind: tree
+  format: tags
+  top_k: 5
+  max_expand: 3
+  max_turns: 8
+  turn_tokens: 512
+  observation_tokens: 1024
+  episode_tokens: 5120
 control:
   schedule: [0.9, 0.9, 0.5, 0.2, 0]
   rho: 0.5

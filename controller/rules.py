@@ -54,7 +54,9 @@ def resolution(
 ) -> Guidance | None:
     """For each target that is still unread, the deepest node above it that the agent has an id for."""
     unread = [target.passage for target in targets(candidates, settings) if target.passage.id not in shown]
-    ids = dict.fromkeys(number for passage in unread for number in next_to_open(passage.path, numbers))
+    ids = dict.fromkeys(
+        number for passage in unread for number in next_to_open((*passage.path, passage.id), numbers)
+    )
     return Guidance("expand", tuple(ids)) if ids else None
 
 

@@ -1,5 +1,6 @@
 """Checks a Hugging Face model before any actor loads it."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -15,8 +16,9 @@ from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.settings import Settings
 
 
-def checked_model(name: str, settings: Settings) -> str:
-    """The name under which every process can load the model, once it is known to fit the protocol."""
+def with_checked_model(settings: Settings) -> Settings:
+    """Returns the settings with the format decided, and a model name that every process can load."""
+    name = settings.model
     if Path(name).is_dir():
         name = str(Path(name).resolve())
     try:
@@ -52,4 +54,4 @@ def checked_model(name: str, settings: Settings) -> str:
             "The agent will be told to answer after its first search, and get no guidance. "
             f"Lower protocol.turn_tokens, or raise protocol.episode_tokens well above {least}."
         )
-    return name
+    return replace(settings, model=name, protocol=chat.protocol)

@@ -12,13 +12,18 @@ UNSUPPORTED = {
     "mamba_d_state": "recurrent layers",
     "vision_config": "a vision tower",
 }
+ATTENTION = {"attention", "full_attention", "sliding_attention"}
 
 
 def require_supported(config: Any) -> None:
     """Refuses, by name, a transformers config whose episodes would leak into each other or be mis-scored."""
     features = [feature for name, feature in UNSUPPORTED.items() if getattr(config, name, None)]
-    layers = set(getattr(config, "layer_types", None) or ()) - {"full_attention", "sliding_attention"}
-    features += [f"{layer} layers" for layer in sorted(layers)]
+    layers = set(getattr(config, "layer_types", None) or ())
+    if (
+        layers and layers <= ATTENTION
+    ):  # A hybrid family's config has recurrent fields even with no such layer.
+        features = [feature for feature in features if feature != "recurrent layers"]
+    features += [f"{layer} layers" for layer in sorted(layers - ATTENTION)]
     # Its layers drop the argument that says where each episode of a row ends.
     features += ["layers that cannot take packed rows"] * (config.model_type == "nemotron")
     _refuse(config, features)

@@ -4,6 +4,7 @@ import dataclasses
 import difflib
 import json
 from collections.abc import Hashable, Iterator, Sequence
+from datetime import date
 from itertools import groupby
 from pathlib import Path
 from typing import Any, Literal, get_args, get_origin, get_type_hints
@@ -13,12 +14,17 @@ from pydantic import TypeAdapter, ValidationError
 
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.protocol import ACTIONS
-from deepcontrol_core.settings import Settings
+from deepcontrol_core.settings import LearnerSettings, Settings
 
 ADAPTER = TypeAdapter(Settings)
 LORA_RATES = {"learner.lr": 1e-5, "learner.critic_lr": 1e-4}
-# How runs of release 0.1.0 went by default, where that differs from now. Its configs lack the first three.
+ARGUMENTS = "protocol.template_arguments"
+# How runs of release 0.1.0 went by default, where that differs from now. Its configs lack some of these.
 FIRST_DEFAULTS = {
+    "data.hold_out": 0.0,
+    "protocol.kind": "tree",
+    "protocol.format": "tags",
+    "reward.score": "f1",
     "control.bridges": False,
     "control.expand_gold_above": None,
     "learner.imitation": 0.0,
@@ -61,6 +67,8 @@ def listed(given: str | Path | Sequence[str | Path]) -> list[str]:
 
 def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[str] = ()) -> Settings:
     origins = dict.fromkeys(values, str(path))
+    if overrides:  # A default that the file only repeats must follow the overrides too.
+        values = values | dict.fromkeys(_at_derived_default(values))
     for override in overrides:
         key, equals, text = override.partition("=")
         if not equals:
@@ -69,10 +77,9 @@ def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[st
         values[key] = text if is_text else _parse(text, f"Override {key}")
         origins[key] = "The command line"
 
-    if values.get("learner.lora"):
-        values = LORA_RATES | values
-    if values.get("control.stop_gold_above", 0) is None:  # utility alone must then decide
-        values = {"control.stop_below": 0.2} | values
+    values |= {key: default for key, default in _derived_defaults(values).items() if values.get(key) is None}
+    for key in [key for key in values if key.startswith(f"{ARGUMENTS}.")]:
+        values[ARGUMENTS] = {**values.get(ARGUMENTS, {}), key.removeprefix(f"{ARGUMENTS}."): values.pop(key)}
     nested: dict[str, Any] = {}
     for key, value in values.items():
         if key not in TYPES:
@@ -99,8 +106,25 @@ def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[st
     return settings
 
 
-def to_yaml(settings: Settings) -> str:
-    return yaml.safe_dump(ADAPTER.dump_python(settings, mode="json"), sort_keys=False, allow_unicode=True)
+def _derived_defaults(values: dict[str, Any]) -> dict[str, Any]:
+    plain = {key: getattr(LearnerSettings, key.removeprefix("learner.")) for key in LORA_RATES}
+    by_utility = values.get("control.stop_gold_above", 0) is None  # Utility alone must then decide.
+    return (LORA_RATES if values.get("learner.lora") else plain) | {
+        "control.stop_below": 0.2 if by_utility else None
+    }
+
+
+def _at_derived_default(values: dict[str, Any]) -> list[str]:
+    return [key for key, default in _derived_defaults(values).items() if values.get(key) == default]
+
+
+def to_yaml(settings: Settings, for_editing: bool = False) -> str:
+    """A config `for_editing` leaves derived defaults null, so that they follow what is changed in it."""
+    content = ADAPTER.dump_python(settings, mode="json")
+    for key in _at_derived_default(_as_values(settings)) if for_editing else ():
+        section, name = key.split(".")
+        content[section][name] = None
+    return yaml.safe_dump(content, sort_keys=False, allow_unicode=True)
 
 
 def from_yaml(text: str, path: Path | None = None) -> Settings:
@@ -133,7 +157,9 @@ def reference() -> str:
                 meaning += f" At least {least}."
             if (most := field.metadata.get("le", 0)) > 1:
                 meaning += f" At most {most}."
-            lines.append(f"| `{key}` | `{json.dumps(field.default)}` | {meaning} |")
+            lines.append(
+                f"| `{key}` | `{json.dumps({} if key == ARGUMENTS else field.default)}` | {meaning} |"
+            )
     return "\n".join(lines) + "\n"
 
 
@@ -156,6 +182,11 @@ class _Loader(yaml.SafeLoader):
                 raise yaml.MarkedYAMLError(problem=f"{key.value!r} stands twice", problem_mark=key.start_mark)
             seen.add(str(key.value))
         return super().construct_mapping(node, deep)
+
+
+_Loader.add_constructor(
+    "tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str
+)  # No setting is a date object.
 
 
 def _parse(text: str | bytes, origin: str) -> Any:
@@ -224,6 +255,15 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "data.world must be at least 10, so that some people can be held out."
     if "@" in (storage := settings.train.storage or "") and "://" in storage:
         yield "train.storage is saved with the run, so it must hold no keys. Set them in the environment."
+    if "://" in (address := retrieval.address or "") and not set("@?").isdisjoint(address):
+        yield (
+            "retrieval.address is saved with the run, so it must hold no password or query. "
+            "Set DEEPCONTROL_RETRIEVAL_TOKEN in the environment."
+        )
+    try:
+        date.fromisoformat(settings.protocol.date)
+    except ValueError:
+        yield "protocol.date must be a date, such as 2027-01-31."
     kind, prompt = settings.protocol.kind, settings.protocol.templates.prompt
     if prompt and kind == "rag" and "{information}" not in prompt:
         yield "protocol.templates.prompt must contain {information}, where the passages go."

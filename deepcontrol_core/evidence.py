@@ -17,6 +17,12 @@ class Passage:
     text: str
     score: float
     path: tuple[str, ...]  # the nodes to expand, root first, for this passage to be shown
+    headings: tuple[str, ...] = ()  # of the sections that hold it, outermost first
+
+    @property
+    def place(self) -> str:
+        """Returns its path in its document, such as `Guide > Install > Linux`."""
+        return " > ".join(dict.fromkeys(filter(None, (self.title, *self.headings))))
 
 
 @dataclass(frozen=True)

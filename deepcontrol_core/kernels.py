@@ -1,21 +1,32 @@
-"""Float32 products on AMD processors with AVX-512, where oneDNN is twice as fast as torch's default, MKL.
+"""Chooses the fastest matrix products that this processor has.
 
+In float32 on AMD processors with AVX-512, oneDNN is twice as fast as torch's default, MKL.
 torch hands a linear layer to oneDNN when its input has oneDNN's layout.
 """
 
+import math
 from functools import cache
 from pathlib import Path
 from typing import Any
 
 # Below these, changing the layout costs more than it gains.
 LEAST_WEIGHTS, LEAST_ROWS = 2**17, 4
+PLAIN_ATTENTION_KEYS = 1536
 PLAIN_LINEAR = "<class 'torch.nn.modules.linear.Linear'>"  # by name, as the core imports no torch
 
 
 @cache
-def onednn_is_faster() -> bool:
+def _cpu_features() -> frozenset[str]:
     file = Path("/proc/cpuinfo")
-    return file.exists() and {"AuthenticAMD", "avx512f"} <= set(file.read_text().split())
+    return frozenset(file.read_text().split() if file.exists() else ())
+
+
+def cpu_has_bfloat16() -> bool:
+    return not _cpu_features().isdisjoint({"avx512_bf16", "amx_bf16"})
+
+
+def onednn_is_faster() -> bool:
+    return {"AuthenticAMD", "avx512f"} <= _cpu_features()
 
 
 def layers_that_gain(model: Any, device: object, dtype: object) -> list[Any]:
@@ -28,6 +39,32 @@ def layers_that_gain(model: Any, device: object, dtype: object) -> list[Any]:
 
 def has_enough_rows(inputs: Any) -> bool:
     return inputs.shape[:-1].numel() >= LEAST_ROWS
+
+
+def wants_plain_attention(keys: Any) -> bool:
+    """In bfloat16 on a CPU, two matrix products are over twice as fast as torch's fused attention.
+
+    They keep the attention weights for the backward pass, so long contexts still use the fused kernel.
+    """
+    is_bfloat16 = str(keys.dtype).endswith("bfloat16")
+    return is_bfloat16 and keys.device.type == "cpu" and keys.shape[-2] <= PLAIN_ATTENTION_KEYS
+
+
+def plain_attention(query: Any, keys: Any, values: Any, scale: float, window: int | None) -> Any:
+    """Causal attention for the last tokens of a sequence. Tensors are [1, heads, tokens, size]."""
+    new, (heads, total, size) = query.shape[2], keys.shape[1:]
+    # The query heads that share a key head become so many rows, which reads each key once.
+    scores = (query * scale).reshape(heads, -1, size) @ keys[0].mT
+    if new > 1 or (window and total > window):
+        hidden = scores.new_full((new, total), -math.inf)
+        bias = hidden.triu(total - new + 1) + (hidden.tril(total - new - window) if window else 0)
+        scores = (scores.view(-1, new, total) + bias).view(scores.shape)
+    return (scores.softmax(-1) @ values[0]).view(*query.shape[:-1], -1)
+
+
+def with_low_rank(output: Any, inputs: Any, down: Any, up: Any) -> Any:
+    """Adds a LoRA adapter's product to a linear layer's output, in one pass over it."""
+    return output.flatten(0, -2).addmm(inputs.flatten(0, -2) @ down.T, up.T).view(output.shape)
 
 
 def speed_up_inference(model: Any) -> None:

@@ -5,8 +5,10 @@ from typing import Literal
 
 import numpy as np
 
-ActionKind = Literal["search", "expand", "answer", "malformed"]
-EndReason = Literal["answered", "turn_limit", "token_limit", "prompt_too_long", "retrieval_failed"]
+ActionKind = Literal["search", "expand", "tool", "answer", "malformed"]
+EndReason = Literal[
+    "answered", "turn_limit", "token_limit", "prompt_too_long", "retrieval_failed", "reward_failed"
+]
 # A monitored episode is scored like a controlled one, but never steered.
 Mode = Literal["controlled", "monitored", "autonomous"]
 
@@ -45,7 +47,7 @@ class Shown:
     node: str
     title: str
     text: str  # as the agent saw it, so possibly cut
-    number: int | None = None  # the id to expand it by; passages have none
+    number: int | None = None  # the id to expand it by, if it has one
     parent: int | None = None  # the number that was expanded to show it
     corpus_id: str | None = None  # passages only
 
@@ -58,11 +60,12 @@ class Turn:
     end: int
     text: str
     action: ActionKind
-    argument: str = ""  # the query or the answer; for a malformed turn, what was wrong
+    argument: str = ""  # the query, the answer or the tool's name; for a malformed turn, what was wrong
     ids: tuple[int, ...] = ()  # what it asked to expand
     reply: str = ""
     shown: list[Shown] = field(default_factory=list)
     truncated: bool = False  # the observation was cut to its budget
+    failed: bool = False  # a user's tool raised or ran out of time
     retrieval_seconds: float | None = None
     guidance: Guidance | None = None  # sent in the reply
     complied: bool | None = None  # with the previous turn's guidance, if there was any
@@ -109,6 +112,13 @@ class Trajectory:
     given: list[Shown] = field(default_factory=list)  # passages in the prompt, under the rag protocol
     # For each turn whose reply held expand guidance: the tokens of that reply without it.
     plain_replies: dict[int, list[int]] = field(default_factory=dict)
+    retold: bool = False  # it is rewarded and trained as if there had been no guidance
+    success: float = 0.0  # how far its guided actions deserve imitation, from 0 to 1
+
+    @property
+    def failed(self) -> bool:
+        """A service failed, so the episode says nothing about the policy and is never scored."""
+        return self.end in ("retrieval_failed", "reward_failed")
 
     @property
     def answer(self) -> str | None:
@@ -132,3 +142,4 @@ class Weights:
     shapes: dict[str, tuple[int, ...]]  # of every tensor, in the order that the learner sends them
     probe: list[int]
     probe_logprobs: list[float]  # the learner's, for probe[1:]; an engine must reproduce them
+    adapters: bool = False  # the tensors are LoRA adapters, for the last whole weights that were loaded

@@ -56,6 +56,10 @@ def contains_answer(text: str, answers: Sequence[str]) -> bool:
     )
 
 
+def is_yes_or_no(answers: Sequence[str]) -> bool:
+    return {normalize(answer) for answer in answers} <= {"yes", "no"}
+
+
 def names(text: str, title: str) -> bool:
     """Whether a text mentions a source's title, less any qualifier in brackets."""
     return contains_answer(text, [title.partition(" (")[0]])

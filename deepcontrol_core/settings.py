@@ -8,7 +8,10 @@ from typing import Any, Literal
 
 
 def setting(default: Any, description: str, **bounds: float) -> Any:
-    return field(default=default, metadata={"description": description, **bounds})
+    metadata = {"description": description, **bounds}
+    if isinstance(default, dict):
+        return field(default_factory=dict, metadata=metadata, hash=False)
+    return field(default=default, metadata=metadata)
 
 
 class Section:
@@ -20,6 +23,12 @@ class DataSettings(Section):
     train: tuple[str, ...] = setting((), "Question files to train on.")
     limit: int | None = setting(None, "Train on a fixed sample of at most this many questions.", ge=1)
     validation: tuple[str, ...] = setting((), "Question files scored during the run, without control.")
+    hold_out: float = setting(
+        0.1,
+        "With no validation file, the share of `train` that is held out, up to `validation_limit`.",
+        ge=0,
+        le=0.5,
+    )
     validation_limit: int = setting(512, "Validate on a fixed sample of at most this many questions.", ge=1)
     question_field: str | None = setting(
         None, "The field that holds the question, as a dotted path. By default it is found by its name."
@@ -73,12 +82,31 @@ class Templates(Section):
 
 @dataclass(frozen=True)
 class ProtocolSettings(Section):
-    kind: Literal["tree", "flat", "rag", "direct"] = setting(
-        "tree",
-        "`tree`: summaries, opened by expand. `flat`: whole passages inline, as in Search-R1. "
+    kind: Literal["evidence", "tree", "flat", "rag", "direct"] = setting(
+        "evidence",
+        "`evidence`: a search shows the text that matched, and expand shows more around it. "
+        "`tree`: the paper's summaries, opened by expand. `flat`: whole passages, as in Search-R1. "
         "`rag`: passages for the question in the prompt, and no actions. `direct`: no retrieval.",
     )
-    top_k: int = setting(5, "Sources a search lists; passages, when flat or rag.", ge=1, le=100)
+    format: str = setting(
+        "auto",
+        "How actions are written: `native` is the model's own tool calls, `tags` is the paper's, and "
+        "`module:name` is a format of yours. `auto` is native if the model's template can call tools.",
+    )
+    template_arguments: dict[str, Any] = setting(  # noqa: RUF009 (`setting` makes a new dict each time.)
+        {}, "Arguments for the chat template, such as `{enable_thinking: false}`."
+    )
+    date: str = setting(
+        "2027-01-01", "The date for chat templates that show one, so that prompts never change."
+    )
+    tools: tuple[str, ...] = setting(
+        (), "Typed Python functions that the agent may call, each as `module:name`."
+    )
+    tool_deadline: float = setting(30, "Seconds that one call of such a function may take.", gt=0)
+    top_k: int = setting(5, "Passages that a search shows; sources, when the kind is tree.", ge=1, le=100)
+    search_tokens: int = setting(
+        288, "Tokens that the excerpts of one search share, when the kind is evidence.", ge=32
+    )
     max_expand: int = setting(3, "Ids one expansion may name.", ge=1)
     max_children: int = setting(5, "Children shown for an id; expanding it again shows the next.", ge=1)
     max_turns: int = setting(8, "Turns an episode.", ge=1)
@@ -155,13 +183,20 @@ class ControlSettings(Section):
 
 @dataclass(frozen=True)
 class RewardSettings(Section):
-    score: Literal["f1", "em"] = setting("f1", "What a final answer earns.")
+    score: Literal["strict_f1", "strict_em", "f1", "em"] = setting(
+        "strict_f1",
+        "What a final answer earns. The strict scores pay no hedge, and respect signs, symbols, numbers "
+        "and dates. `f1` and `em` are the published ones.",
+    )
     floor: float = setting(0.1, "The least that a final answer earns.", ge=0)
     penalty: float = setting(0.2, "For each malformed turn and each ignored control message.", ge=0)
     max_penalty: float = setting(0.4, "The most that penalties add up to.", ge=0)
     utility_weight: float = setting(0.0, "Pays each step's utility, up to its effectiveness.", ge=0)
     function: str | None = setting(
         None, "`module:name` of a function from a `Trajectory` to a number, in place of the above outcome."
+    )
+    deadline: float = setting(
+        60, "Seconds that one call of that function may take. It is tried three times.", gt=0
     )
 
 
@@ -207,12 +242,18 @@ class WarmStartSettings(Section):
     epochs: int = setting(1, "Passes over them.", ge=1)
     batch: int = setting(4, "Episodes an update.", ge=1)
     lr: float = setting(2e-4, "The peak learning rate, which decays linearly.", gt=0)
+    share: float = setting(0.6, "The most of `train.minutes` that the warm start may take.", gt=0, lt=1)
     guided: float = setting(0.3, "The share of them that show control messages being obeyed.", ge=0, le=1)
 
 
 @dataclass(frozen=True)
 class TrainSettings(Section):
     steps: int = setting(100, "Steps of rollout and learning.", ge=1)
+    minutes: float | None = setting(
+        None,
+        "A wall-clock budget. The run ends when it or `steps` is used up, and the schedules scale to fit.",
+        gt=0,
+    )
     questions: int = setting(512, "Questions a step. With `samples`, at most 100,000 episodes.", ge=1)
     samples: int = setting(1, "Episodes for each question.", ge=1)
     max_staleness: int = setting(0, "1 samples the next step's episodes while the learner works.", ge=0, le=1)
@@ -240,10 +281,13 @@ class Settings(Section):
         "HuggingFaceTB/SmolLM2-135M-Instruct",
         "A chat model's name or folder; `tiny` makes a small random one.",
     )
+    label: str | None = setting(None, "A name for the run. `compare` and `report` group runs by it.")
     seed: int = setting(0, "Seeds the question order, the modes and the sampling.", ge=0)
     device: Literal["auto", "cpu", "cuda"] = setting("auto", "`auto` is `cuda` if the cluster has a GPU.")
     dtype: Literal["auto", "float32", "bfloat16"] = setting(
-        "auto", "For compute; `auto` is bfloat16 on a GPU only. Master weights are always float32."
+        "auto",
+        "For compute; `auto` is bfloat16 on a GPU, and on a CPU that has instructions for it. "
+        "Master weights are always float32.",
     )
     threads: int | None = setting(
         None, "CPU threads for each actor; by default, its share of the cores.", ge=1

@@ -94,9 +94,9 @@ class LearnerGroup:
         shared = [ray.put(argument) for argument in arguments] if len(self.actors) > 1 else arguments
         return await asyncio.gather(*(actor.call.remote(method, *shared) for actor in self.actors))
 
-    def weights(self, version: int, probe: list[int]) -> ray.ObjectRef:
-        """Left in the object store, for the workers to fetch."""
-        return next(iter([actor.call.remote("weights", version, probe) for actor in self.actors]))
+    def stored(self, method: str, *arguments: Any) -> ray.ObjectRef:
+        """As `call`, but the result is left in the object store, for the workers to fetch."""
+        return next(iter([actor.call.remote(method, *arguments) for actor in self.actors]))
 
     async def state(self) -> AsyncIterator[np.ndarray]:
         """Checkpoint shards, through the caller, so that the learner needs no view of the run's folder."""

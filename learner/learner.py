@@ -84,12 +84,12 @@ class Learner:
                     assign(module.get_parameter(name.removeprefix(prefix)), tensor)
 
     @torch.no_grad()
-    def describe(self, version: int, probe: list[int]) -> Weights:
+    def describe(self, version: int, probe: list[int], network: Policy | None = None) -> Weights:
         """All but the tensors. A step's memory is given back, for an engine on the same GPU to wake up in."""
         tokens, nothing = np.array(probe), np.zeros(0)
         sample = Sample(tokens, np.arange(1, len(tokens)), nothing, nothing, [], 0, nothing, nothing)
         with self.ranks.autocast():
-            logprobs = self.policy.network(Pack([sample], self.ranks.device), 1.0).logprobs
+            logprobs = (network or self.policy.network)(Pack([sample], self.ranks.device), 1.0).logprobs
         torch.cuda.empty_cache()
         shapes = {name: tuple(p.shape) for name, p in self._plain_model.named_parameters()}
         return Weights(version, [], shapes, probe, logprobs.tolist())
@@ -97,6 +97,21 @@ class Learner:
     def weights(self, version: int, probe: list[int]) -> Weights:
         """Only rank 0 keeps the shards."""
         return replace(self.describe(version, probe), shards=list(self._shards(self.tensors())))
+
+    def has_plain_adapters(self) -> bool:
+        """Whether the policy is LoRA on linear layers alone, which an engine can run without merging."""
+        return bool(self.settings.learner.lora) and lora.is_plain(self.model)
+
+    def adapters(self, version: int, probe: list[int]) -> Weights:
+        tensors = dict(lora.adapters(self.model))
+        shapes = {name: tuple(tensor.shape) for name, tensor in tensors.items()}
+        shards = list(self._shards(iter(tensors.items())))
+        return replace(self.describe(version, probe), shards=shards, shapes=shapes, adapters=True)
+
+    def base_weights(self, probe: list[int]) -> Weights:
+        """Returns the frozen weights under the adapters. No episode runs on their version."""
+        shards = list(self._shards(self._plain_model.named_parameters()))
+        return replace(self.describe(-1, probe, self.reference), shards=shards)
 
     def send(self, sender: Callable[[Tensors, torch.device, int], Any]) -> Any:
         """Gives the policy's tensors to a function, with this rank's device and number."""

@@ -2,10 +2,14 @@
 
 import copy
 from collections.abc import Iterator
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+
+from deepcontrol_core.errors import TrainingError
+from deepcontrol_core.kernels import with_low_rank
 
 ALPHA = 32  # held fixed, so that one learning rate suits every rank
 ADAPTER = "default"
@@ -21,8 +25,19 @@ def with_adapter(base: Any, rank: int) -> Any:
         layer.lora_A.float()
         layer.lora_B.float()
         layer.cast_input_dtype_enabled = False  # autocast does it, without a float32 copy of each input
+        if isinstance(layer.base_layer, nn.Linear):
+            layer.forward = partial(_forward, layer)
     reset(model)
     return model
+
+
+def _forward(layer: Any, inputs: Tensor) -> Tensor:
+    """Computes what PEFT's layer does, with two passes fewer over the output."""
+    return with_low_rank(layer.base_layer(inputs), inputs, *_factors(layer))
+
+
+def _factors(layer: Any) -> tuple[Tensor, Tensor]:
+    return layer.lora_A[ADAPTER].weight, layer.lora_B[ADAPTER].weight * layer.scaling[ADAPTER]
 
 
 @torch.no_grad()
@@ -37,9 +52,28 @@ def reset(model: nn.Module) -> None:
 
 def merged(base: nn.Module, model: nn.Module) -> Iterator[tuple[str, Tensor]]:
     """The weights of a plain model that computes what `model` does, one at a time."""
-    layers = {f"{name}.weight": layer for name, layer in _layers(model)}
+    # The adapters of experts wrap one parameter each, and several of them nest around one module.
+    layers = {
+        f"{name.replace('.base_layer', '')}.{getattr(layer, 'parameter_name', 'weight')}": layer
+        for name, layer in _layers(model)
+    }
+    if lost := layers.keys() - dict(base.named_parameters()).keys():
+        raise TrainingError(
+            f"The adapter of {min(lost)} has no weight to be merged into. Set learner.lora=0."
+        )
     for name, weight in base.named_parameters():
         yield name, _sum(weight, layers[name].get_delta_weight(ADAPTER)) if name in layers else weight
+
+
+def is_plain(model: nn.Module) -> bool:
+    return all(isinstance(layer.base_layer, nn.Linear) for _, layer in _layers(model))
+
+
+def adapters(model: nn.Module) -> Iterator[tuple[str, Tensor]]:
+    """Yields each layer's two factors, whose product is the change to its weight."""
+    for name, layer in _layers(model):
+        for part, factor in zip(("down", "up"), _factors(layer), strict=True):
+            yield f"{name}.{part}", factor.detach()
 
 
 def _sum(weight: Tensor, change: Tensor) -> Tensor:

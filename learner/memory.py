@@ -7,6 +7,7 @@ import torch
 from torch import nn
 from transformers import AutoConfig, AutoModelForCausalLM
 
+from deepcontrol_core.kernels import PLAIN_ATTENTION_KEYS
 from deepcontrol_core.settings import Settings
 
 SAMPLED_SHARE = 0.25  # of a pack's tokens; about an eighth is usual
@@ -68,6 +69,8 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
             working += width * parameters
 
     layer = 16 * hidden + width * (8 * hidden + 4 * getattr(config, "intermediate_size", 4 * hidden))
+    if width == 2 and settings.device == "cpu":  # Short contexts keep their attention weights.
+        layer += config.num_attention_heads * min(settings.protocol.episode_tokens, PLAIN_ATTENTION_KEYS)
 
     def activations(pack: int, recomputed: int) -> float:
         token = layer * (layers - recomputed + (2 if recomputed else 1)) + 4 * hidden * recomputed

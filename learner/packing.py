@@ -10,6 +10,7 @@ import torch
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.functional import scaled_dot_product_attention
 
+from deepcontrol_core.kernels import plain_attention, wants_plain_attention
 from learner.samples import Sample
 
 QUERY_BLOCK = 256
@@ -90,24 +91,25 @@ def packed_attention(
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Each episode of a pack attends to the shared prompt and to itself. Tensors are [1, heads, T, size]."""
-    repeats = query.shape[1] // key.shape[1]
     queries = query.to(value.dtype).split(lengths, dim=2)
-    keys, values = (
-        t.to(value.dtype).repeat_interleave(repeats, dim=1).split(lengths, dim=2) for t in (key, value)
-    )
+    keys, values = (t.to(value.dtype).split(lengths, dim=2) for t in (key, value))
     outputs = []
     for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
         if index and lengths[0]:
             k, v = torch.cat([keys[0], k], dim=2), torch.cat([values[0], v], dim=2)
+        if not (is_plain := wants_plain_attention(k)):
+            k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
         # With a mask, the CPU's kernel computes every pair. Blocks of queries spare it most of the future.
         end = k.shape[2] - q.shape[2]
-        blocks = q.split(QUERY_BLOCK, dim=2) if end and q.device.type == "cpu" else [q]
+        blocks = q.split(QUERY_BLOCK, dim=2) if (end or is_plain) and q.device.type == "cpu" else [q]
         for block in blocks if q.shape[2] else []:
             end += block.shape[2]
-            mask = _mask(block.shape[2], end, sliding_window, q.device)
-            outputs.append(
-                scaled_dot_product_attention(block, k[:, :, :end], v[:, :, :end], mask, scale=scaling)
-            )
+            seen = k[:, :, :end], v[:, :, :end]
+            if is_plain:
+                outputs.append(plain_attention(block, *seen, scaling, sliding_window))
+            else:
+                mask = _mask(block.shape[2], end, sliding_window, q.device)
+                outputs.append(scaled_dot_product_attention(block, *seen, mask, scale=scaling))
     return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
 
 

@@ -1,43 +1,49 @@
 """The composite reward, from an episode's recorded events and never from its text."""
 
 import math
-import pkgutil
 from collections.abc import Callable
 from dataclasses import replace
 
-from deepcontrol_core.errors import TrainingError, UserError
+from deepcontrol_core.errors import TrainingError
+from deepcontrol_core.extensions import load_function
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.scores import exact_match, f1
 from deepcontrol_core.settings import RewardSettings
+from deepcontrol_core.strict_scores import strict_em, strict_f1
+from learner.unguided import without_guidance
+
+STRICT = {"strict_f1": strict_f1, "strict_em": strict_em}
+PUBLISHED = {"f1": f1, "em": exact_match}
+MOSTLY_RIGHT = 0.5  # An answer that scores no more than this is not worth imitating.
+
+
+def score(trajectory: Trajectory, settings: RewardSettings) -> float:
+    question = trajectory.request.question
+    if settings.score in STRICT:
+        return STRICT[settings.score](trajectory.answer, question.golden_answers, question.question)
+    return PUBLISHED[settings.score](trajectory.answer, question.golden_answers)
 
 
 def base(trajectory: Trajectory, settings: RewardSettings) -> float:
-    if trajectory.answer is None:
-        return 0.0
-    score = f1 if settings.score == "f1" else exact_match
-    return max(score(trajectory.answer, trajectory.request.question.golden_answers), settings.floor)
+    return 0.0 if trajectory.answer is None else max(score(trajectory, settings), settings.floor)
 
 
 def penalty(trajectory: Trajectory, settings: RewardSettings) -> float:
-    return min(settings.penalty * (trajectory.violations + trajectory.ignored), settings.max_penalty)
+    ignored = 0 if trajectory.retold else trajectory.ignored
+    return min(settings.penalty * (trajectory.violations + ignored), settings.max_penalty)
 
 
 def outcome_function(settings: RewardSettings) -> Callable[[Trajectory], float]:
     if settings.function is None:
         return lambda trajectory: base(trajectory, settings) - penalty(trajectory, settings)
-    try:
-        function = pkgutil.resolve_name(settings.function)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise UserError(
-            f"reward.function: cannot load {settings.function} ({error}). Write module:name."
-        ) from None
-    if not callable(function):
-        raise UserError(f"reward.function: {settings.function} is not a function. Write module:name.")
-    return function
+    return load_function(settings.function, "reward.function")
 
 
-def assign_rewards(trajectory: Trajectory, settings: RewardSettings) -> None:
-    """Sets the episode's reward, and what each turn is paid on its last token."""
+def assign_rewards(trajectory: Trajectory, settings: RewardSettings, retold: bool = False) -> None:
+    """Sets the episode's reward, and what each turn is paid on its last token.
+
+    An episode that is `retold` without its guidance earns what the same tokens would have earned unguided.
+    """
     function = outcome_function(settings)
 
     def outcome(episode: Trajectory) -> float:
@@ -46,10 +52,16 @@ def assign_rewards(trajectory: Trajectory, settings: RewardSettings) -> None:
             raise TrainingError(f"reward.function returned {reward!r}, not a finite number.")
         return float(reward)
 
-    trajectory.reward = outcome(trajectory)
+    trajectory.retold, judged = retold, trajectory
+    if retold and any(turn.guidance for turn in trajectory.turns):
+        judged = without_guidance(trajectory)
+        judged.turns = [replace(turn, complied=None) for turn in judged.turns]
+    trajectory.reward = outcome(judged)
+    is_right = settings.function is not None or score(trajectory, settings) > MOSTLY_RIGHT
+    trajectory.success = min(max(trajectory.reward, 0), 1) * is_right
     for index, turn in enumerate(trajectory.turns):
         turn.reward = 0.0
-        if turn.overruled and turn.action == "answer":
+        if turn.overruled and turn.action == "answer" and not retold:
             # A rescue must not reward the mistake: this answer earns what it would have, had it stood.
             steps = [step for step in trajectory.steps if step.turns[0] < index]
             turn.reward = outcome(

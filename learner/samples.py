@@ -18,7 +18,7 @@ class Sample:
     # dead end. An overruled search is in none, and so outside the policy loss.
     chains: list[np.ndarray]
     group: int
-    imitation: np.ndarray  # [S]: for the tokens of a guided action, the episode's reward, from 0 to 1
+    imitation: np.ndarray  # [S]: for the tokens of a guided action, the episode's success
     as_sampled: np.ndarray  # [S]: whether each has the context that the engine saw
 
     @classmethod
@@ -35,7 +35,7 @@ class Sample:
             if retold and turn.complied is not None:
                 as_sampled[first:] = False
                 # A thought may speak of the message that is gone, so only the action is imitated.
-                imitation[first + turn.thought : last + 1] = turn.complied * np.clip(trajectory.reward, 0, 1)
+                imitation[first + turn.thought : last + 1] = turn.complied * trajectory.success
             if not turn.overruled:
                 chains[0] += range(first, last + 1)
             elif turn.action == "answer":

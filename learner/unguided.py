@@ -28,4 +28,13 @@ def without_guidance(trajectory: Trajectory) -> Trajectory:
     for turn in kept:
         mask[turn.start : turn.end] = True
     logprobs[mask] = trajectory.logprobs[sampled]
-    return replace(trajectory, tokens=np.array(tokens, np.int32), sampled=mask, logprobs=logprobs, turns=kept)
+    places = np.cumsum([not turn.overruled for turn in turns]) - 1
+    steps = [replace(step, turns=places[step.turns].tolist()) for step in trajectory.steps]
+    return replace(
+        trajectory,
+        tokens=np.array(tokens, np.int32),
+        sampled=mask,
+        logprobs=logprobs,
+        turns=kept,
+        steps=steps,
+    )

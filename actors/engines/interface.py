@@ -58,6 +58,10 @@ class Engine(Protocol):
     async def load(self, parcel: Parcel) -> None:
         """Takes new weights and forgets its cache. Nothing may be in flight."""
 
+    async def load_adapters(self, parcel: Parcel) -> None:
+        """As `load`, for LoRA adapters beside its weights. Only the transformers engine is sent any."""
+        raise NotImplementedError
+
     async def sleep(self) -> None:
         """Gives up what memory it can, until the next `load`."""
 

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from torch.nn.functional import scaled_dot_product_attention
 
+from deepcontrol_core.kernels import plain_attention, wants_plain_attention
+
 Tokens = str  # a character for each token id: strings slice, hash and compare at the speed of memory
 
 
@@ -29,6 +31,8 @@ class Context:
         self.buffer[layer, ..., start:end, :] = new
         first = max(0, start + 1 - window) if window else 0
         keys, values = self.buffer[layer, ..., first:end, :].unbind()
+        if wants_plain_attention(keys):
+            return plain_attention(query, keys, values, scale, window)
         if end - start == 1:
             # The heads that share a key head act as so many queries, which reads each key once.
             grouped = query.reshape(1, keys.shape[1], -1, query.shape[3])

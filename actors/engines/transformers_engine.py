@@ -13,10 +13,12 @@ from itertools import accumulate, chain
 import numpy as np
 import psutil
 import torch
+from torch.utils.hooks import RemovableHandle
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
 from actors.chat import load_tokenizer
+from actors.engines.adapters import attach_adapters
 from actors.engines.interface import EngineOptions, Generation, Sampling
 from actors.engines.kv_cache import Context, PrefixCache, as_tokens, cached_attention
 from actors.engines.transfer import Parcel
@@ -69,6 +71,7 @@ class TransformersEngine:
         self.cache = PrefixCache(0 if options.deterministic else int(memory * CACHE_SHARE))
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
+        self._adapters: list[RemovableHandle] = []
         self.loop: asyncio.Task | None = None
 
     async def generate(self, context: Sequence[int], sampling: Sampling) -> Generation:
@@ -78,10 +81,12 @@ class TransformersEngine:
     async def score(self, context: Sequence[int], continuation: Sequence[int]) -> list[float]:
         return (await self._submit([*context, *continuation], len(context), None)).logprobs
 
+    async def load_adapters(self, parcel: Parcel) -> None:
+        await self._forget_version()
+        self._adapters = attach_adapters(self.model, parcel.open(self.model.device, 0))
+
     async def load(self, parcel: Parcel) -> None:
-        if self.loop and not self.loop.done():
-            await self.loop  # a cancelled request's last pass would put old keys back in the cache
-        self.close()
+        await self._forget_version()
         with torch.no_grad():
             for name, tensor in parcel.open(self.model.device, 0):
                 self.model.get_parameter(name).copy_(tensor)
@@ -92,6 +97,13 @@ class TransformersEngine:
 
     def close(self) -> None:
         self.cache = PrefixCache(self.cache.budget)
+
+    async def _forget_version(self) -> None:
+        if self.loop and not self.loop.done():
+            await self.loop  # a cancelled request's last pass would put old keys back in the cache
+        self.close()
+        while self._adapters:
+            self._adapters.pop().remove()
 
     async def _submit(self, tokens: list[int], start: int, sampling: Sampling | None) -> Job:
         job = Job(tokens, start, sampling, asyncio.get_running_loop().create_future())

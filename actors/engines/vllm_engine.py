@@ -8,14 +8,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from actors.engines.interface import EngineDiedError, EngineOptions, Generation, Sampling
+from actors.engines.interface import Engine, EngineDiedError, EngineOptions, Generation, Sampling
 from actors.engines.transfer import Parcel
 from deepcontrol_core.errors import UserError
 
 CPU_CACHE_GIB = 2
 
 
-class VllmEngine:
+class VllmEngine(Engine):
     def __init__(self, options: EngineOptions) -> None:
         os.environ["VLLM_NO_USAGE_STATS"] = "1"
         os.environ.setdefault("VLLM_LOGGING_LEVEL", "ERROR")

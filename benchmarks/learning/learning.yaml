@@ -2,6 +2,8 @@
 device: cpu
 dtype: float32
 protocol:
+  kind: tree
+  format: tags
   top_k: 2
   max_turns: 13
   turn_tokens: 16

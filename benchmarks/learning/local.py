@@ -37,7 +37,7 @@ async def run_episodes(worker: RolloutWorker, requests: Sequence[Request]) -> li
     async def run(request: Request) -> Trajectory:
         async with places:
             trajectory = await worker.run(request)
-        assign_rewards(trajectory, worker.settings.reward)
+        assign_rewards(trajectory, worker.settings.reward, retold=worker.settings.learner.imitation > 0)
         return trajectory
 
     return await asyncio.gather(*map(run, requests))

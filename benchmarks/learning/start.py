@@ -27,8 +27,7 @@ from deepcontrol.demo.tiny_model import write_tiny_model
 from deepcontrol.runs.model_folder import export_model
 from deepcontrol.training.warm_start import updates
 from deepcontrol_core.config import load_settings
-from deepcontrol_core.evidence import Passage
-from deepcontrol_core.protocol import Action, write_action
+from deepcontrol_core.protocol import Action
 from deepcontrol_core.questions import read_questions
 from deepcontrol_core.records import Guidance, Question, Request, Trajectory
 from deepcontrol_core.settings import Settings
@@ -63,12 +62,10 @@ class Wanderer(Guide):
         self.listed: list[int] = []
 
     async def write(self, episode: Episode, max_tokens: int) -> Generation:
-        tokens = episode.chat.encode(write_action(self._action(episode), episode.protocol))
+        tokens = episode.chat.encode(episode.chat.format.write(self._action(episode)))
         return Generation(tokens, [0.0] * len(tokens))
 
-    async def observe(
-        self, episode: Episode, seen: Observation, found: list[Passage] | None
-    ) -> Guidance | None:
+    async def observe(self, episode: Episode, seen: Observation) -> Guidance | None:
         self.read += [item.corpus_id for item in seen.items if item.corpus_id]
         if listed := [item.number for item in seen.items if item.number]:
             self.listed = listed

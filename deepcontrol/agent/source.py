@@ -6,7 +6,7 @@ from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
-from deepcontrol.agent.card import MODEL, PROTOCOL_FILE
+from deepcontrol.agent.card import MODEL, PROTOCOL_FILE, UNSTATED
 from deepcontrol.cluster import connection
 from deepcontrol.console import warn
 from deepcontrol.runs.folder import RunFolder
@@ -59,7 +59,10 @@ def agent_settings(
         check_model(Path(name))
         if model_file(name, "config.json") is None:
             raise UserError(f"Found no run or model {name}. {NAME_A_MODEL}")
-        protocol = _exported_protocol(name) or protocol
+        exported = _exported_protocol(name)
+        if exported and not protocol and not config:
+            _refuse_unasked_code(name, exported, changed)
+        protocol = exported or protocol
     if config:
         given = load_settings(find_config(config))
         protocol = asdict(given.protocol)
@@ -90,9 +93,9 @@ def standalone_settings(name: str, overrides: Sequence[str] = (), config: str | 
     settings = agent_settings(name, overrides, config)
     if settings.retrieval.corpus:
         raise UserError("Index the corpus once, with `deepcontrol index`, and give retrieval.index=DIR.")
-    from deepcontrol.models import checked_model
+    from deepcontrol.models import with_checked_model
 
-    return replace(settings, model=checked_model(settings.model, settings))
+    return with_checked_model(settings)
 
 
 def open_retriever(settings: RetrievalSettings) -> BatchedRetriever:
@@ -126,7 +129,20 @@ def _exported_protocol(name: str) -> dict[str, Any] | None:
         return None
     if not isinstance(protocol := MODEL.read(file.parent)["protocol"], dict):
         raise MODEL.damaged(file.parent, f"{PROTOCOL_FILE} holds no protocol")
-    return protocol
+    return UNSTATED | protocol
+
+
+def _refuse_unasked_code(name: str, protocol: dict[str, Any], changed: set[str]) -> None:
+    """A model may come from anyone, so the code that it names runs only if the user names it too."""
+    for key, names_code in (
+        ("tools", protocol["tools"]),
+        ("format", protocol["format"] not in ("native", "tags")),
+    ):
+        if names_code and f"protocol.{key}" not in changed:
+            raise UserError(
+                f"{name} was trained with code of its own. If you trust it, add "
+                f"'protocol.{key}={json.dumps(protocol[key])}'."
+            )
 
 
 def _has_source(retrieval: RetrievalSettings) -> bool:

@@ -11,6 +11,7 @@ from deepcontrol.cluster.connection import HUGE_PAGES
 from deepcontrol.cluster.machines import ROLE, ROLES, Machine
 from deepcontrol.console import say, warn
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.kernels import cpu_has_bfloat16
 from deepcontrol_core.settings import Settings
 
 CPU = 0.01  # for each actor: enough to keep it off a machine that offers none, such as a head
@@ -36,7 +37,13 @@ def plan_layout(settings: Settings, gpus: int, cores: int, training: bool = True
     """`gpus` are those that the job can get; `cores`, one machine's."""
     rollout = settings.rollout
     on_gpu = settings.device == "cuda" or (settings.device == "auto" and gpus > 0)
-    dtype = settings.dtype if settings.dtype != "auto" else "bfloat16" if on_gpu else "float32"
+    dtype = (
+        settings.dtype
+        if settings.dtype != "auto"
+        else "bfloat16"
+        if on_gpu or cpu_has_bfloat16()
+        else "float32"
+    )
     kind = rollout.engine if rollout.engine != "auto" else "vllm" if on_gpu else "transformers"
     if kind == "vllm" and rollout.deterministic:
         raise UserError("rollout.deterministic needs rollout.engine=transformers.")

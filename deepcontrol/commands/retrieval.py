@@ -15,6 +15,9 @@ from deepcontrol_core.errors import UserError
 
 app = typer.Typer()
 
+CorpusField = Annotated[
+    str | None, Option(metavar="PATH", help="A table's field, as a dotted path such as a.b.0.")
+]
 MemoryGb = Annotated[
     float | None, Option(min=0, help="The memory that the index may use. By default, the machine's.")
 ]
@@ -24,6 +27,9 @@ MemoryGb = Annotated[
 def index(
     corpus: Annotated[list[Path], Argument(help="Corpus files, documents, or folders of them.")],
     out: Annotated[Path, Option(help="The index's folder. An index there is replaced at the very end.")],
+    text_field: CorpusField = None,
+    title_field: CorpusField = None,
+    id_field: CorpusField = None,
     retriever: Annotated[
         str | None, Option(help="bm25 (the default), dense, hybrid or pyserini. A prebuilt index implies it.")
     ] = None,
@@ -52,6 +58,7 @@ def index(
     """Turn files or folders into trees and an index. After an interruption, run it again."""
     from retrieval_service.index.build import build_index
     from retrieval_service.rankers.hardware import share_cores
+    from retrieval_service.readers.rows import CorpusFields
 
     share_cores()
     if faiss_index and not encoder:
@@ -82,6 +89,7 @@ def index(
             out,
             faiss_index=faiss_index or (),
             lucene_index=lucene_index,
+            fields=CorpusFields(text_field, title_field, id_field),
             distribute=distribute,
             progress=progress,
             **{name: value for name, value in options.items() if value is not None},

@@ -1,6 +1,5 @@
 """`train`, `check`, `demo`, `export` and `settings`."""
 
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -21,7 +20,6 @@ Out = Annotated[Path, typer.Option(help="The run's folder.")]
 def _load(config: str, overrides: list[str] | None) -> Settings:
     from deepcontrol_core.config import load_settings
 
-    sys.path.append(str(Path.cwd()))  # for reward.function, as `python -m deepcontrol` would find it
     return load_settings(find_config(config), overrides or ())
 
 
@@ -33,9 +31,12 @@ def train(config: Config, out: Out, overrides: Overrides = None) -> None:
         raise UserError(
             "--out is a local folder. To keep the checkpoints in an object store, set train.storage."
         )
+    from deepcontrol.evaluation.gains import describe_gains, training_gains
     from deepcontrol.training import run as training
 
-    say(f"The trained model is in {training.train(settings, out).model}")
+    run = training.train(settings, out)
+    say(describe_gains(training_gains(run)))
+    say(f"The trained model is in {run.model}")
 
 
 @app.command()
@@ -82,4 +83,4 @@ def settings(
     """List every setting; or print a config in full, to check it or to copy it."""
     from deepcontrol_core.config import reference, to_yaml
 
-    print(to_yaml(_load(config, overrides)) if config else reference(), end="")
+    print(to_yaml(_load(config, overrides), for_editing=True) if config else reference(), end="")

@@ -4,50 +4,45 @@ import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from statistics import fmean
+from typing import Any
 
-from deepcontrol.console import say
+from deepcontrol.evaluation.gains import describe_gains, training_gains
 from deepcontrol.report import write_report
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.trajectories import as_text
+from deepcontrol.runs.validations import BASE, WARM_START, Validations
 from deepcontrol.training.run import train
 from deepcontrol_core.settings import Settings
 
-if TYPE_CHECKING:
-    from deepcontrol.training.loop import Trainer
-
-COLUMNS = {"em": "EM", "f1": "F1", "searches": "Searches", "expansions": "Expands", "violations": "Malformed"}
+COLUMNS = {
+    "EM": lambda row: row["em"],
+    "F1": lambda row: row["f1"],
+    "Searches": lambda row: len(row["steps"]),
+    "Malformed": lambda row: sum(turn["action"] == "malformed" for turn in row["turns"]),
+}
 
 
 def run_demo(settings: Settings, out: Path) -> Iterator[str]:
     """Trains, then yields the paragraphs of the result."""
     start = time.monotonic()
-    scores: dict[str, dict[str, Any]] = {}
-
-    async def script(trainer: Trainer) -> None:
-        scores["Base"] = await trainer.validate()
-        say(f"Base model: EM {scores['Base']['em']:.2f}")
-        await trainer.warm_start()
-        scores["Warm-started"] = await trainer.validate()
-        say(f"Warm-started model: EM {scores['Warm-started']['em']:.2f}")
-        await trainer.fit()
-
-    folder = train(settings, out, script)
-    last = folder.read_metrics()[-1]
-    scores["After PPO"] = {name: last[f"validation_{name}"] for name in COLUMNS}
+    folder = train(settings, out)
     if example := _example(folder):
         yield f"A training episode with its utilities:\n{as_text(example)}"
-    lines = [
-        f"{last['validation_episodes']} questions about unseen people and towns, greedy, without control:"
-    ]
-    lines.append(" " * 14 + "".join(f"{title:>11}" for title in COLUMNS.values()))
-    lines += [
-        f"{stage:<14}" + "".join(f"{row[name]:>11.2f}" for name in COLUMNS) for stage, row in scores.items()
-    ]
-    yield "\n".join(lines)
+    yield "\n".join(_table(Validations(folder.path)))
+    yield describe_gains(training_gains(folder))
     report = write_report([folder.path], folder.path / "report.html")
     minutes, seconds = divmod(round(time.monotonic() - start), 60)
     yield f"Model: {folder.model}\nReport: {report}\nThis took {minutes} min {seconds} s."
+
+
+def _table(validations: Validations) -> Iterator[str]:
+    yield "Questions about unseen people and towns, greedy, without control:"
+    yield " " * 14 + "".join(f"{title:>11}" for title in COLUMNS)
+    titles = {BASE: "Base", WARM_START: "Warm-started"}
+    for title, stage in {titles.get(stage, "After RL"): stage for stage in validations.stages()}.items():
+        rows = validations.read(stage)
+        yield f"{title:<14}" + "".join(f"{fmean(map(column, rows)):>11.2f}" for column in COLUMNS.values())
 
 
 def _example(folder: RunFolder) -> dict[str, Any] | None:

@@ -148,7 +148,7 @@ def run_of(evaluation: Evaluation) -> RunFolder | None:
 def label_of(evaluation: Evaluation) -> str | None:
     """Returns the label that the run has now, or else the one that it had when it was evaluated."""
     if run := run_of(evaluation):
-        return getattr(run.settings(), "label", None)
+        return run.settings().label
     return (evaluation.results["training"] or {}).get("label")
 
 

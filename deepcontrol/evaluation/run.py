@@ -23,6 +23,7 @@ from deepcontrol.runs.lines import read_lines
 from deepcontrol.runs.trajectories import as_row
 from deepcontrol.training.batches import evaluation_requests
 from deepcontrol.training.indexes import indexed
+from deepcontrol.training.inputs import HELD_OUT
 from deepcontrol.training.metrics import answer_metrics, usable
 from deepcontrol_core import hub
 from deepcontrol_core.config import listed
@@ -61,10 +62,14 @@ def evaluate(
     settings = agent_settings(str(model), overrides, config, remote=bool(endpoint))
     sources = listed(questions) or _validation_files(run)
     asked = read_datasets(sources, limit, question_field, answer_field, run.settings().data if run else None)
-    if not endpoint:
-        from deepcontrol.models import checked_model
+    if endpoint:
+        from actors.endpoint import endpoint_chat
 
-        settings = replace(settings, model=checked_model(settings.model, settings))
+        settings = replace(settings, protocol=endpoint_chat(settings.protocol).protocol)
+    else:
+        from deepcontrol.models import with_checked_model
+
+        settings = with_checked_model(settings)
     setup, kind = describe(settings, asked, endpoint), settings.protocol.kind
     name = run.path.name if run else Path(settings.model).name
     folder = f"{kind}-{digest(setup)[:8]}"
@@ -110,12 +115,15 @@ def evaluate(
 def _training(run: RunFolder) -> dict[str, object]:
     """Returns what `compare` needs to name a run and to pool it with its other seeds."""
     settings = run.settings()
-    label = getattr(settings, "label", None)
+    label = settings.label
     return {"recipe": recipe(run), "seed": settings.seed, "step": run.model_step, "label": label}
 
 
 def _validation_files(run: RunFolder | None) -> list[str]:
     data = run.settings().data if run else None
+    if run and data and not data.validation and (held_out := run.inputs / HELD_OUT).exists():
+        say("No --questions, so this scores the questions that the run held out.")
+        return [str(held_out)]
     if not run or not data or not (data.world or data.validation):
         raise UserError("There are no questions. Name files or benchmarks with --questions.")
     if missing := [file for file in data.validation if not (Path(file).exists() or hub.is_name(file))]:

@@ -74,9 +74,9 @@ async def _on_own_engine(settings: Settings) -> AsyncIterator[Runner]:
 
 @asynccontextmanager
 async def _at_endpoint(settings: Settings, url: str) -> AsyncIterator[Runner]:
-    from actors.endpoint import EndpointPolicy, Pieces
+    from actors.endpoint import EndpointPolicy, endpoint_chat
 
-    chat, policy = Chat(Pieces(), settings.protocol), EndpointPolicy(url, settings.model)
+    chat, policy = endpoint_chat(settings.protocol), EndpointPolicy(url, settings.model)
     name = "an endpoint, with estimated token counts"
     async with policy.client, _here(settings, chat, policy, name) as runner:
         yield runner

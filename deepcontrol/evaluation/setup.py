@@ -3,12 +3,12 @@
 import hashlib
 import json
 from collections.abc import Iterable, Sequence
-from dataclasses import asdict, astuple
+from dataclasses import astuple
 from pathlib import Path
 from typing import Any
 from urllib.parse import urlsplit
 
-from deepcontrol.agent.card import spelled_out
+from deepcontrol.agent.card import protocol_record
 from deepcontrol.agent.source import model_file
 from deepcontrol.runs.folder import MAY_CHANGE, RunFolder
 from deepcontrol.training.indexes import INDEX_OPTIONS
@@ -27,7 +27,7 @@ def describe(settings: Settings, questions: Sequence[Question], endpoint: str | 
         else _weights(settings.model),
         "decoding": "greedy",
         "control": "off",
-        "protocol": asdict(spelled_out(settings.protocol)),
+        "protocol": json.loads(json.dumps(protocol_record(settings.protocol))),
         "retrieval": _retrieval(settings.retrieval),
         "questions": {"count": len(questions), "sha256": digest([astuple(q) for q in questions])},
     }
@@ -41,7 +41,13 @@ def recipe(run: RunFolder) -> str:
 
 
 def shapes_training(key: str) -> bool:
-    names_the_task = key in ("data.train", "train.steps", "retrieval.address", "retrieval.index")
+    names_the_task = key in (
+        "data.train",
+        "train.steps",
+        "train.minutes",
+        "retrieval.address",
+        "retrieval.index",
+    )
     return names_the_task or not key.startswith(MAY_CHANGE)
 
 

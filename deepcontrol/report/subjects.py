@@ -90,7 +90,7 @@ def read_subjects(paths: Sequence[Path]) -> Subjects:
 
 def _run(folder: RunFolder, name: str, colour: int, share: int, damaged: list[str]) -> Run:
     history = History(folder)
-    name = comparison.with_label(name, getattr(history.settings, "label", None))
+    name = comparison.with_label(name, history.settings.label)
     validations = history.validation_episodes(share // 2)
     training, searches = history.training_episodes(share - sum(len(each.sample) for each in validations))
     training, *validations = (replace(each, name=f"{name}, {each.name}") for each in (training, *validations))

@@ -26,7 +26,7 @@ from deepcontrol_core.stored import Kind
 
 # Where and how fast a run goes may change between starts; what it learns from may not. These are prefixes.
 MAY_CHANGE = (
-    *("device", "dtype", "threads", "log."),
+    *("device", "dtype", "threads", "log.", "label"),
     *("data.train", "data.validation"),  # the training questions are compared by content instead
     *("retrieval.address", "retrieval.index"),
     *("rollout.engine", "rollout.workers", "rollout.concurrency", "rollout.gpu_memory"),
@@ -34,7 +34,8 @@ MAY_CHANGE = (
     *("control.replicas", "control.monitor"),
     *("learner.ranks", "learner.pack_tokens", "learner.recompute", "learner.offload"),
     *("train.steps", "train.checkpoint_every", "train.keep", "train.storage", "train.validate_every"),
-    *("train.deadline", "train.patience", "train.stop_on_collapse"),
+    *("train.deadline", "train.patience", "train.stop_on_collapse", "train.minutes"),
+    *("reward.deadline", "protocol.tool_deadline"),
 )
 RUN = Kind("run", "run.json", (), "Restore the file from a copy; each checkpoint holds one.")
 # Saved settings spell out every section. A file that was cut short would otherwise read as the defaults.

@@ -16,6 +16,7 @@ from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.records import Trajectory
 
 HEADLINE = (
+    "reward_unguided",
     "reward",
     "em",
     "searches",
@@ -25,8 +26,22 @@ HEADLINE = (
     "validation_em",
     "seconds",
 )
-WINDOW = 5  # steps that "recent reward" averages
+POOL = 16  # Steps are pooled until they hold this many unguided episodes, since fewer would be noise.
+WINDOW = 5  # pools that "recent reward" averages
 LEAST_DROP = 0.15
+
+
+def unguided_rewards(rows: Sequence[dict[str, Any]]) -> list[float]:
+    """Returns the mean reward of the policy alone, for each pool of steps. Guided episodes flatter it."""
+    pools, total, count = [], 0.0, 0
+    for row in rows:
+        # The first release logged one mean for all episodes, which serves only if none was guided.
+        episodes = row.get("episodes_unguided", 0 if row.get("controlled") else row.get("episodes", 0))
+        total += episodes * (row.get("reward_unguided", row["reward"]) or 0)
+        if (count := count + episodes) >= POOL:
+            pools.append(total / count)
+            total, count = 0.0, 0
+    return pools
 
 
 def has_collapsed(rewards: Sequence[float]) -> bool:
@@ -48,7 +63,8 @@ class Journal:
             raise UserError(f"data.train is not what {folder.path} was trained on. Choose another --out.")
         checkpoints.claim()
         folder.rewind(checkpoints, self.progress.step)
-        self.rewards = [row["reward"] for row in folder.read_metrics()]
+        self.rows = folder.read_metrics()
+        self.rewards = unguided_rewards(self.rows)
         self.listeners: list[Callable[[dict[str, Any]], None]] = []
 
     @property
@@ -58,7 +74,13 @@ class Journal:
     @property
     def finished(self) -> bool:
         is_exported = self.folder.model.exists() and self.folder.model_step == self.progress.step
-        return is_exported and self.progress.step >= self.settings.steps
+        return is_exported and self.is_over
+
+    @property
+    def is_over(self) -> bool:
+        """Whether the run has used up its steps or its time."""
+        s = self.settings
+        return self.progress.step >= s.steps or self.progress.seconds >= 60 * (s.minutes or math.inf)
 
     @property
     def checkpoint_due(self) -> bool:
@@ -73,16 +95,20 @@ class Journal:
 
     def log(self, metrics: dict[str, Any], trajectories: Sequence[Trajectory]) -> None:
         step, was_collapsed = metrics["step"], has_collapsed(self.rewards)
-        self.rewards.append(metrics["reward"])
         metrics = {name: v if v is None or math.isfinite(v) else None for name, v in metrics.items()}
+        self.rows.append(metrics)
+        self.rewards = unguided_rewards(self.rows)
         metrics["alert_collapse"] = int(has_collapsed(self.rewards))
         self.folder.log(metrics, trajectories)
-        score = metrics.get("validation_em") if self.validates else fmean(self.rewards[-WINDOW:])
+        recent = fmean(self.rewards[-WINDOW:]) if self.rewards else None
+        score = metrics.get("validation_em") if self.validates else recent
         self.progress = replace(self.progress, step=step, score=score)
         for listener in self.listeners:
             listener(metrics)
         shown = ", ".join(f"{name} {metrics[name]:.3g}" for name in HEADLINE if metrics.get(name) is not None)
-        say(f"Step {step}/{self.settings.steps}: {shown}")
+        s = self.settings
+        place = f", minute {self.progress.seconds / 60:.1f} of {s.minutes:g}" if s.minutes else f"/{s.steps}"
+        say(f"Step {step}{place}: {shown}")
         if metrics["alert_collapse"] and not was_collapsed:
             warn(f"Reward collapse at step {step}. `deepcontrol export` gives the best checkpoint's model.")
 

@@ -38,9 +38,9 @@ def export_model(weights: Weights, settings: Settings, folder: Path) -> None:
             (draft / SHARD_INDEX).write_text(json.dumps({"metadata": size, "weight_map": places}))
         tokenizer = load_tokenizer(settings.model)
         tokenizer.save_pretrained(draft)
-        stop_tokens = Chat(tokenizer, settings.protocol).stop_tokens
-        GenerationConfig(eos_token_id=sorted(stop_tokens)).save_pretrained(draft)
-        write_card(settings, draft)
+        chat = Chat(tokenizer, settings.protocol)
+        GenerationConfig(eos_token_id=sorted(chat.stop_tokens)).save_pretrained(draft)
+        write_card(settings, chat, draft)
 
 
 def require_replaceable(folder: Path) -> None:

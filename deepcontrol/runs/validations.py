@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from deepcontrol.runs.lines import read_lines
 from deepcontrol.runs.trajectories import as_row
 from deepcontrol_core.files import replace_text
 from deepcontrol_core.records import Trajectory
@@ -29,7 +28,8 @@ class Validations:
         return sorted(names, key=lambda name: (name != BASE, name != WARM_START))
 
     def read(self, stage: str) -> list[dict[str, Any]]:
-        return list(read_lines(self.folder / f"{stage}.jsonl"))
+        """Raises `ValueError` for a damaged file, because only a whole validation counts."""
+        return [json.loads(line) for line in (self.folder / f"{stage}.jsonl").read_bytes().splitlines()]
 
     def write(self, stage: str, trajectories: Sequence[Trajectory]) -> None:
         self.folder.mkdir(exist_ok=True)

@@ -11,10 +11,11 @@ from urllib.parse import urlsplit
 
 from deepcontrol.cluster import connection
 from deepcontrol.cluster.layout import Layout, cluster_layout
+from deepcontrol.training.answerable import explain_misses, finds_answer
 from deepcontrol.training.inputs import Inputs, prepare_inputs
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.evidence import Retriever
-from deepcontrol_core.scores import contains_answer, normalize
+from deepcontrol_core.scores import normalize
 from deepcontrol_core.settings import Settings
 
 if TYPE_CHECKING:
@@ -120,17 +121,13 @@ async def describe_data(inputs: Inputs, retriever: Retriever, sample: int) -> li
         )
     if protocol.kind != "direct":
         questions = random.Random(0).sample(train, min(sample, len(train)))
-        results = await asyncio.gather(*(retriever.search(q.question, protocol.top_k) for q in questions))
-        found = sum(
-            any(
-                contains_answer(f"{p.title} {p.text}", question.golden_answers)
-                for hit in hits
-                for p in hit.passages
-            )
-            for question, hits in zip(questions, results, strict=True)
+        hits = await asyncio.gather(
+            *(finds_answer(q.question, q, retriever, protocol.top_k) for q in questions)
         )
+        missed = [question for question, hit in zip(questions, hits, strict=True) if not hit]
         findings.append(
-            f"{'' if found else 'WARNING: '}Searching for the question itself puts the answer in the top "
-            f"{protocol.top_k} for {found / len(questions):.0%} of {len(questions)} training questions."
+            f"{'' if any(hits) else 'WARNING: '}Searching for the question itself puts the answer in the top "
+            f"{protocol.top_k} for {sum(hits) / len(questions):.0%} of {len(questions)} training questions."
+            + (f" {await explain_misses(missed, retriever, protocol.top_k)}" if missed else "")
         )
     return findings

@@ -4,7 +4,7 @@ import hashlib
 import json
 import random
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from deepcontrol.cluster import connection
@@ -12,13 +12,14 @@ from deepcontrol.demo.world import write_world
 from deepcontrol.runs.telemetry import require_loggers
 from deepcontrol.training.indexes import FIXED_BY_INDEX, check_index, indexed
 from deepcontrol_core.errors import UserError
-from deepcontrol_core.files import replacing_folder
+from deepcontrol_core.files import replace_text, replacing_folder
 from deepcontrol_core.questions import read_questions
 from deepcontrol_core.records import Question
-from deepcontrol_core.settings import RetrievalSettings, Settings
+from deepcontrol_core.scores import normalize
+from deepcontrol_core.settings import DataSettings, RetrievalSettings, Settings
 from learner.reward import outcome_function
 
-TINY_MODEL = "tiny-model"
+TINY_MODEL, HELD_OUT = "tiny-model", "held-out.jsonl"
 MAX_EPISODES = 100_000  # the driver and each learner rank hold all of a step's
 
 
@@ -27,10 +28,11 @@ class Inputs:
     settings: Settings  # naming only things that exist, by paths that any process can open
     train: list[Question]
     validation: list[Question]
+    given: list[Question] | None = None  # the training questions before any were held out
 
     @property
     def digest(self) -> str:
-        pairs = [(question.question, question.golden_answers) for question in self.train]
+        pairs = [(question.question, question.golden_answers) for question in self.given or self.train]
         return hashlib.sha256(json.dumps(pairs).encode()).hexdigest()
 
 
@@ -61,7 +63,15 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
     connection.require_for(retrieval.address)
     chosen = [key for key in FIXED_BY_INDEX if getattr(retrieval, key) != getattr(RetrievalSettings(), key)]
     check_index(retrieval, chosen)
-    train, validation = _read(data.train, data.limit), _read(data.validation, data.validation_limit)
+    train = given = _read(data.train, data.limit, data)
+    validation = _read(data.validation, data.validation_limit, data)
+    if not validation:
+        train, validation = hold_out(given, data)
+    if validation and not data.validation:
+        folder.mkdir(parents=True, exist_ok=True)
+        replace_text(
+            folder / HELD_OUT, "".join(json.dumps(asdict(question)) + "\n" for question in validation)
+        )
     model = settings.model
     if model == "tiny" and not Path(model := str(folder / TINY_MODEL)).exists():
         from deepcontrol.demo.tiny_model import write_tiny_model
@@ -71,16 +81,28 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
             texts += [json.loads(line)["text"] for line in (world / "corpus.jsonl").read_text().splitlines()]
         with replacing_folder(Path(model)) as draft:
             write_tiny_model(draft, texts, settings.seed)
-    from deepcontrol.models import checked_model
+    from deepcontrol.models import with_checked_model
 
-    settings = replace(settings, model=checked_model(model, settings), data=data)
-    return Inputs(replace(settings, retrieval=indexed(retrieval, folder / "index")), train, validation)
+    settings = with_checked_model(replace(settings, model=model, data=data))
+    return Inputs(replace(settings, retrieval=indexed(retrieval, folder / "index")), train, validation, given)
 
 
-def _read(sources: Sequence[str], limit: int | None) -> list[Question]:
+def hold_out(questions: list[Question], data: DataSettings) -> tuple[list[Question], list[Question]]:
+    """Splits off a fixed sample for validation. Questions with the same wording stay on the same side."""
+    wordings = [normalize(question.question) for question in questions]
+    distinct = list(dict.fromkeys(wordings))
+    held = set(
+        random.Random(0).sample(distinct, min(int(data.hold_out * len(distinct)), data.validation_limit))
+    )
+    pairs = list(zip(wordings, questions, strict=True))
+    validation = {wording: question for wording, question in pairs if wording in held}
+    return [question for wording, question in pairs if wording not in held], list(validation.values())
+
+
+def _read(sources: Sequence[str], limit: int | None, data: DataSettings) -> list[Question]:
     questions = []
     for source in sources:
-        questions += (read := read_questions(source))
+        questions += (read := read_questions(source, data.question_field, data.answer_field))
         if bare := next((question for question in read if not question.golden_answers), None):
             raise UserError(f"{source}: question {bare.id} has no answer, so nothing could be rewarded.")
     return random.Random(0).sample(questions, limit) if limit and len(questions) > limit else questions

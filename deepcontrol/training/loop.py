@@ -4,6 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
+from dataclasses import replace
+from statistics import fmean
 from typing import Any
 
 import numpy as np
@@ -18,17 +20,21 @@ from deepcontrol.cluster.pairing import actor_places
 from deepcontrol.console import progress, say, warn
 from deepcontrol.runs.journal import Journal
 from deepcontrol.runs.model_folder import export_model
+from deepcontrol.runs.validations import BASE, WARM_START, Validations, stage_of
 from deepcontrol.training import check, warm_start
 from deepcontrol.training.batches import evaluation_requests, step_requests
+from deepcontrol.training.budget import Budget
 from deepcontrol.training.inputs import Inputs
 from deepcontrol.training.metrics import answer_metrics, diagnose, step_metrics, usable
+from deepcontrol.training.rewards import reward_episodes
 from deepcontrol.training.rollouts import Rollouts
 from deepcontrol.training.weight_sync import WeightSync
 from deepcontrol_core.errors import TrainingError
-from deepcontrol_core.records import Trajectory
+from deepcontrol_core.records import Trajectory, Weights
 from learner.actor import LearnerGroup
-from learner.reward import assign_rewards
 
+RETRIES = 3  # for validation episodes that the retriever failed
+RECENT = 5  # steps that the pace is measured over
 MAX_BAD_STEPS = 3  # in a row, with a skipped update
 PROBE_TOKENS = 128  # of a real prompt, on which every worker must agree with the learner
 
@@ -38,7 +44,15 @@ class Trainer:
         self.inputs, self.journal, self.job, self.layout = inputs, journal, job, layout
         self.settings = settings = layout.settings
         worker_places, learner_places = job.resources.enter_context(actor_places(layout))
-        self.schedule = Schedule(settings.control, journal.progress.horizon, settings.seed)
+        # A warm start that an earlier process finished is in no checkpoint, so it is charged its whole share.
+        earlier = (
+            60
+            * (settings.train.minutes or 0)
+            * settings.warm_start.share
+            * journal.folder.warm_start.exists()
+        )
+        self.budget = Budget(settings.train.minutes, journal.progress.seconds or earlier)
+        self._validation_seconds = 0.0
         names = [f"{job.name}/controller-{index}" for index in range(settings.control.replicas)]
         job.actors += start_controllers(settings.control, job.retriever, names)
         self.learner = LearnerGroup(job.name, learner_places)
@@ -51,60 +65,80 @@ class Trainer:
         self._learning: asyncio.Future = asyncio.ensure_future(asyncio.sleep(0))
         self._saving: asyncio.Future = self._learning
 
+    async def warm_start(self) -> None:
+        """Validates the base model, imitates scripted episodes unless that is done, and validates again.
+
+        The result starts the policy, the reference and the critic.
+        """
+        model = self.journal.folder.warm_start
+        if self.journal.progress.step:  # A checkpoint holds all that came of it.
+            return
+        if not model.exists():
+            await self.validate(BASE)
+            if not self.settings.warm_start.episodes:
+                return
+            await self._imitate()
+            export_model(await self._weights(0), self.settings, model)
+        for file in sorted(model.glob("*.safetensors")):
+            await self._ask_learner("adopt", np.fromfile(file, np.uint8))
+        await self._publish(0)
+        await self.validate(WARM_START)
+
     async def fit(self) -> None:
         """Trains from the last checkpoint, if any, to the last step, and exports the model."""
         folder = self.journal.folder
         await self._resume()
         try:
             await self._run_steps()
-        except asyncio.CancelledError:
-            say("Stopping once the update in progress is saved. A second Ctrl-C stops at once.")
+        except BaseException as error:
+            if isinstance(error, asyncio.CancelledError):
+                say("Stopping once the update in progress is saved. A second Ctrl-C stops at once.")
+            try:
+                await self._save_what_is_learnt()
+            except Exception as failure:  # The first error is the one to report.
+                warn(f"The steps after the last checkpoint could not be saved. {failure}")
             raise
-        finally:
-            # However the loop ended, a step that was being learnt is finished and then saved.
-            await self._learning
-            await self._saving
-            if self.journal.unsaved:
-                await self._checkpoint()
-        export_model(await self._weights, self.settings, folder.model)
+        await self._saving
+        await self._save_what_is_learnt()
+        export_model(await self._weights(self.journal.progress.step), self.settings, folder.model)
         if self.settings.train.storage:
             self.journal.checkpoints.upload(folder.model)
         folder.note_model(self.journal.progress.step)
 
     async def _run_steps(self) -> None:
-        train, ahead = self.settings.train, None
-        steps = range(self.journal.progress.step + 1, train.steps + 1)
-        with progress("Training", len(steps)) as advance:
-            for step in steps:
-                metrics = {"step": step, "control_probability": self.schedule.probability(step)}
+        train, journal, ahead = self.settings.train, self.journal, None
+        with progress("Training", None if train.minutes else train.steps - journal.progress.step) as advance:
+            while not journal.is_over:
+                step = journal.progress.step + 1
+                metrics: dict[str, Any] = {"step": step}
                 with timed(metrics, "rollout"):
-                    trajectories = await (ahead or self._collect(step))
+                    metrics["control_probability"], trajectories = await (ahead or self._collect(step))
                 overlap = train.max_staleness and step < train.steps
                 ahead = asyncio.create_task(self._collect(step + 1)) if overlap else None
                 with timed(metrics, "checkpoint"):
                     await asyncio.shield(self._saving)
                 self._learning = asyncio.create_task(self._learn(metrics, trajectories, ahead))
                 await asyncio.shield(self._learning)
-                self.journal.raise_on_collapse()
-                if self.journal.checkpoint_due:
+                journal.raise_on_collapse()
+                if journal.checkpoint_due:
                     # The learner is idle during the next rollout, so its state holds still meanwhile.
                     self._saving = asyncio.create_task(self._checkpoint())
                 advance(1)
 
-    async def _collect(self, step: int) -> list[Trajectory]:
-        requests = step_requests(self.inputs.train, self.settings, self.schedule, step, self.rollouts.version)
+    async def _collect(self, step: int) -> tuple[float, list[Trajectory]]:
+        """Returns the share of controlled episodes that the schedule asks for, and the step's episodes."""
+        horizon = min(self.journal.progress.horizon, step - 1 + max(self._steps_left(), 1))
+        schedule = Schedule(self.settings.control, int(horizon), self.settings.seed)
+        requests = step_requests(self.inputs.train, self.settings, schedule, step, self.rollouts.version)
         trajectories = await self.rollouts.run_patiently(requests, self.settings.train.patience)
-        episodes = usable(trajectories)
-        if problem := diagnose(episodes, self.settings.protocol):
+        if problem := diagnose(usable(trajectories), self.settings.protocol):
             warn(f"Step {step}: {problem}")
-        for episode in episodes:
-            assign_rewards(episode, self.settings.reward)
-        return trajectories
+        return schedule.probability(step), await reward_episodes(trajectories, self.settings)
 
     async def _learn(
         self, metrics: dict[str, Any], trajectories: list[Trajectory], ahead: asyncio.Task | None
     ) -> None:
-        step, train = metrics["step"], self.settings.train
+        step, train, journal = metrics["step"], self.settings.train, self.journal
         with timed(metrics, "sync"):
             await self._leave_gpus_to_learner()
         with timed(metrics, "learn"):
@@ -112,39 +146,73 @@ class Trainer:
         self._bad_steps = self._bad_steps + 1 if metrics["skipped_updates"] else 0
         if self._bad_steps >= MAX_BAD_STEPS:
             raise TrainingError(f"{MAX_BAD_STEPS} steps in a row had no sampled token or no finite gradient.")
-        if ahead:
-            with timed(metrics, "rollout"):
-                await asyncio.wait([ahead])
-        with timed(metrics, "sync"):
-            await self._publish(step)
-        if self.inputs.validation and (step % train.validate_every == 0 or step == train.steps):
-            metrics |= {f"validation_{name}": value for name, value in (await self.validate()).items()}
-        self.journal.log(metrics | step_metrics(trajectories, self.settings.reward), trajectories)
+        out_of_time = not self._steps_left(metrics)
+        try:
+            if ahead:
+                with timed(metrics, "rollout"):
+                    await asyncio.wait([ahead])
+            with timed(metrics, "sync"):
+                await self._publish(step)
+            if step % train.validate_every == 0 or step == train.steps or out_of_time:
+                metrics |= {f"validation_{k}": v for k, v in (await self.validate(stage_of(step))).items()}
+        finally:  # The step has been learnt, so it is logged, and then saved, whatever failed since.
+            journal.progress = replace(journal.progress, seconds=self.budget.spent)
+            journal.log(metrics | step_metrics(trajectories, self.settings.reward), trajectories)
+            if out_of_time:  # If the run is given more time, its schedule stays at the last value.
+                seconds, horizon = (
+                    max(self.budget.spent, self.budget.seconds),
+                    min(step, journal.progress.horizon),
+                )
+                journal.progress = replace(journal.progress, seconds=seconds, horizon=horizon)
 
-    async def warm_start(self) -> None:
-        """Imitates, unless the run has already; the result starts the policy, reference and critic."""
-        model = self.journal.folder.warm_start
-        if self.settings.warm_start.episodes and not model.exists() and not self.journal.progress.step:
-            episodes = await warm_start.demonstrations(self.rollouts, self.inputs.train, self.settings)
-            updates = warm_start.updates(episodes, self.settings)
-            await self._leave_gpus_to_learner()
-            with progress("Warm start", len(updates)) as advance:
-                for batch, lr in updates:
-                    loss = await self._ask_learner("imitate", batch, lr)
-                    advance(1)
-            say(f"Warm start: {len(episodes)} scripted episodes, last loss {loss:.3f}")
-            export_model(await self.learner.weights(0, self.sync.probe), self.settings, model)
-        if model.exists():
-            for file in sorted(model.glob("*.safetensors")):
-                await self._ask_learner("adopt", np.fromfile(file, np.uint8))
-            await self._publish(0)
-
-    async def validate(self) -> dict[str, float | None]:
-        """Scores the workers' current weights: greedy, and without control."""
-        requests = evaluation_requests(self.inputs.validation, self.rollouts.version)
+    async def validate(self, stage: str) -> dict[str, float | None]:
+        """Scores the workers' weights, greedily and without control. Only a complete validation counts."""
+        if not self.inputs.validation:
+            return {}
+        requests, start = evaluation_requests(self.inputs.validation, self.rollouts.version), time.monotonic()
         with progress("Validating", len(requests)) as advance:
-            trajectories = await self.rollouts.run(requests, lambda _: advance(1))
-        return answer_metrics(trajectories) | {"episodes": len(usable(trajectories))}
+            patience = self.settings.train.patience
+            episodes = await self.rollouts.run_patiently(requests, patience, RETRIES, lambda _: advance(1))
+        self._validation_seconds = time.monotonic() - start
+        if failed := len(episodes) - len(usable(episodes)):
+            warn(f"The retriever kept failing {failed} validation episodes, so there is no score.")
+            return {}
+        Validations(self.journal.folder.path).write(stage, episodes)
+        metrics = answer_metrics(episodes) | {"episodes": len(episodes)}
+        if stage in (BASE, WARM_START):
+            say(
+                f"Validation of the {stage} model: EM {metrics['em']:.3f}, {metrics['searches']:.2f} searches"
+            )
+        return metrics
+
+    async def _imitate(self) -> None:
+        seconds = self.settings.warm_start.share * self.budget.seconds
+        episodes = await warm_start.demonstrations(self.rollouts, self.inputs.train, self.settings)
+        await self._leave_gpus_to_learner()
+        count, losses, start = 0, [], time.monotonic()
+        with progress("Warm start", len(episodes) * self.settings.warm_start.epochs) as advance:
+            for batch, lr in warm_start.updates(episodes, self.settings, seconds):
+                losses.append(await self._ask_learner("imitate", batch, lr))
+                count += len(batch)
+                advance(len(batch))
+        say(
+            f"Warm start: {count} scripted episodes in {time.monotonic() - start:.0f} s, "
+            f"last loss {fmean(losses[-8:]):.3f}"
+        )
+
+    def _steps_left(self, *newest: dict[str, Any]) -> float:
+        """Returns how many more steps fit in the budget at the recent pace, before a last validation."""
+        recent = [row["seconds"] for row in [*self.journal.rows[-RECENT:], *newest]]
+        return self.budget.steps_left(fmean(recent or [0]), self._validation_seconds)
+
+    async def _save_what_is_learnt(self) -> None:
+        """Waits for the step and the checkpoint that are under way, and saves even if they fail."""
+        await asyncio.wait([self._learning, self._saving])
+        if self.journal.unsaved:
+            await self._checkpoint()
+
+    async def _weights(self, step: int) -> Weights:
+        return await self._ask_learner("weights", step + 1, self.sync.probe)
 
     async def _resume(self) -> None:
         if step := self.journal.progress.step:
@@ -156,7 +224,7 @@ class Trainer:
     async def _publish(self, step: int) -> None:
         """Version 0 is the base model, so the weights after `step` steps are version `step + 1`."""
         if self.rollouts.version != step + 1:
-            self._weights = await self.sync.publish(step + 1)
+            await self.sync.publish(step + 1)
 
     async def _leave_gpus_to_learner(self) -> None:
         """Until the next weights are published."""

@@ -18,8 +18,7 @@ def mean(values: Iterable[float | None]) -> float | None:
 
 
 def usable(trajectories: Sequence[Trajectory]) -> list[Trajectory]:
-    """An episode that the retriever failed says nothing about the policy, so it is never scored."""
-    return [trajectory for trajectory in trajectories if trajectory.end != "retrieval_failed"]
+    return [trajectory for trajectory in trajectories if not trajectory.failed]
 
 
 def answer_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None]:
@@ -30,6 +29,8 @@ def answer_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None
         "searches": mean(len(t.steps) for t in episodes),
         "expansions": mean(sum(len(step.turns) - 1 for step in t.steps) for t in episodes),
         "violations": mean(t.violations for t in episodes),
+        "tool_calls": mean(sum(turn.action == "tool" for turn in t.turns) for t in episodes),
+        "tool_failures": mean(sum(turn.failed for turn in t.turns) for t in episodes),
         "tokens": mean(len(t.tokens) for t in episodes),
         "sampled_tokens": mean(t.sampled.sum() for t in episodes),
     }
@@ -40,7 +41,11 @@ def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -
     turns = [turn for t in episodes for turn in t.turns]
     steps = [step for t in episodes for step in t.steps]
     guidance = Counter(turn.guidance.kind for turn in turns if turn.guidance)
+    unguided = [t for t in episodes if t.request.mode != "controlled"]
     return {
+        "reward_unguided": mean(t.reward for t in unguided),
+        "em_unguided": mean(exact_match(t.answer, t.request.question.golden_answers) for t in unguided),
+        "episodes_unguided": len(unguided),
         "reward": mean(t.reward for t in episodes),
         "reward_base": mean(reward.base(t, settings) for t in episodes),
         "reward_penalty": mean(reward.penalty(t, settings) for t in episodes),
@@ -61,7 +66,9 @@ def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -
 
 def diagnose(episodes: Sequence[Trajectory], protocol: ProtocolSettings) -> str | None:
     """Why a step can teach nothing about searching, if so, with a sample of what the policy wrote."""
-    searched = "search" not in ACTIONS[protocol.kind] or any(t.steps for t in episodes)
+    searched = (
+        "search" not in ACTIONS[protocol.kind] or bool(protocol.tools) or any(t.steps for t in episodes)
+    )
     if searched and any(t.end == "answered" and not t.violations for t in episodes):
         return None
     symptom = "No episode was well formed." if searched else "No episode ran a search."

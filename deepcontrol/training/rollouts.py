@@ -21,6 +21,13 @@ MAX_FAILED_SHARE = 0.25  # of a step's episodes; up to here, those that the retr
 PAUSE_SECONDS = 10
 
 
+async def _pause(problem: str, patience: float, give_up: float) -> None:
+    if time.monotonic() >= give_up:
+        raise TrainingError(f"{problem}, and was not back within {patience:g} s (train.patience).")
+    warn(f"{problem}. Waiting for it.")
+    await asyncio.sleep(min(PAUSE_SECONDS, patience))
+
+
 class Rollouts:
     def __init__(
         self,
@@ -48,11 +55,11 @@ class Rollouts:
     async def ready(self) -> None:
         await self._on_all("starting", lambda worker: worker.load.remote([]))
 
-    async def publish(self, version: int, weights: ray.ObjectRef, delivered: bool = False) -> None:
-        """Returns when every worker has loaded the weights and verified them."""
+    async def publish(self, version: int, weights: list[ray.ObjectRef], delivered: bool = False) -> None:
+        """Returns when every worker has loaded and verified the weights. Adapters follow their base."""
         if not delivered:
-            await self._on_all("loading weights", lambda worker: worker.load.remote([weights]))
-        self.version, self._weights = version, [weights]
+            await self._on_all("loading weights", lambda worker: worker.load.remote(weights))
+        self.version, self._weights = version, weights
 
     async def deliver(self, header: Weights, parcels: Sequence[Any]) -> None:
         """Gives each worker its parcel of the weights that are about to be published."""
@@ -68,18 +75,28 @@ class Rollouts:
         """One trajectory for each request, in order. `done` sees each as it finishes."""
         return await self._spread(requests, lambda worker, r: worker.run.remote(r, self._weights), done)
 
-    async def run_patiently(self, requests: Sequence[Request], patience: float) -> list[Trajectory]:
-        """As `run`, but while the retriever fails most episodes, pauses and runs those again."""
-        trajectories, give_up = await self.run(requests), time.monotonic() + patience
+    async def run_patiently(
+        self,
+        requests: Sequence[Request],
+        patience: float,
+        retries: int = 0,
+        done: Callable[[Trajectory], None] = lambda trajectory: None,
+    ) -> list[Trajectory]:
+        """As `run`, but while the retriever fails most episodes, pauses and runs those again.
+
+        If it fails only a few, they are tried again `retries` times.
+        """
+        trajectories, give_up = await self.run(requests, done), time.monotonic() + patience
         while True:
-            failed = [i for i, trajectory in enumerate(trajectories) if trajectory.end == "retrieval_failed"]
+            failed = [i for i, trajectory in enumerate(trajectories) if trajectory.failed]
             if len(failed) <= MAX_FAILED_SHARE * len(requests):
-                return trajectories
-            problem = f"The retriever failed {len(failed)} of {len(requests)} episodes"
-            if time.monotonic() >= give_up:
-                raise TrainingError(f"{problem}, and was not back within {patience:g} s (train.patience).")
-            warn(f"{problem}. Waiting for it.")
-            await asyncio.sleep(min(PAUSE_SECONDS, patience))
+                if not (failed and retries):
+                    return trajectories
+                retries -= 1
+            else:
+                await _pause(
+                    f"The retriever failed {len(failed)} of {len(requests)} episodes", patience, give_up
+                )
             for index, trajectory in zip(failed, await self.run([requests[i] for i in failed]), strict=True):
                 trajectories[index] = trajectory
 

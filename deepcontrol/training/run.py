@@ -26,8 +26,7 @@ Script = Callable[["Trainer"], Awaitable[None]]
 
 
 async def warm_start_and_fit(trainer: Trainer) -> None:
-    if not trainer.journal.progress.step:  # a checkpoint holds all that came of it
-        await trainer.warm_start()
+    await trainer.warm_start()
     await trainer.fit()
 
 
@@ -43,9 +42,10 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
         inputs = prepare_inputs(settings, folder.inputs)
         _check_stored(folder, checkpoints, inputs.settings)
         journal = Journal(inputs, folder, checkpoints)
-        is_same = differences(folder.settings(), settings).keys() <= {"train.steps"}
+        is_same = differences(folder.settings(), settings).keys() <= {"train.steps", "train.minutes"}
         if journal.finished and is_same and script is warm_start_and_fit:
-            say(f"This run has finished its {journal.progress.step} steps. Raise train.steps to go on.")
+            limit = "steps" if journal.progress.step >= settings.train.steps else "minutes"
+            say(f"This run has finished its {journal.progress.step} steps. Raise train.{limit} to go on.")
             return folder
         try:
             with connection.connect():

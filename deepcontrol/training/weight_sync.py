@@ -22,21 +22,32 @@ class WeightSync:
     def __init__(self, learner: LearnerGroup, rollouts: Rollouts, layout: Layout, probe: list[int]) -> None:
         self.learner, self.rollouts, self.layout, self.probe = learner, rollouts, layout, probe
         self.direct = layout.settings.rollout.sync == "direct"
+        self._takes_adapters = layout.engine.kind == "transformers" and not self.direct
+        self._base: list[ray.ObjectRef] = []
 
-    async def publish(self, version: int) -> ray.ObjectRef:
-        """Returns when every worker has verified the weights, with the object store's copy of them.
+    async def publish(self, version: int) -> None:
+        """Returns when every worker has verified the weights.
 
-        After a direct transfer that copy is made while the workers run: only a replaced one waits for it.
+        A worker that is replaced later takes them from the object store. After a direct transfer, that
+        copy is made while the workers run.
         """
+        if self._takes_adapters and await self.rollouts.job.call(
+            "The learner: publishing", self.learner.call("has_plain_adapters")
+        ):
+            if self.layout.settings.warm_start.episodes:  # The warm start has been merged into the base.
+                self._base = self._base or [self.learner.stored("base_weights", self.probe)]
+            await self.rollouts.publish(
+                version, [*self._base, self.learner.stored("adapters", version, self.probe)]
+            )
+            return
         if self.direct:
             try:
                 await self._transfer(version)
             except (TrainingError, ray.exceptions.RayError) as error:
                 warn(f"Weights go through the object store from now on, as the direct way failed: {error}")
                 self.direct = False
-        stored = self.learner.weights(version, self.probe)
-        await self.rollouts.publish(version, stored, delivered=self.direct)
-        return stored
+        stored = self.learner.stored("weights", version, self.probe)
+        await self.rollouts.publish(version, [stored], delivered=self.direct)
 
     async def _transfer(self, version: int) -> None:
         from actors.engines.transfer import Broadcast, Shared

@@ -24,6 +24,7 @@ from retrieval_service.index.manifest import IndexOptions
 from retrieval_service.index.summary import summarize
 from retrieval_service.rankers.analyzer import Analyzer
 from retrieval_service.rankers.encoders import BACKGROUND_SAMPLE, background_distance, load_encoder
+from retrieval_service.readers.rows import title_and_text
 
 MAX_TOPK = 512
 # The server offers no random passages; the hits for unrelated words are the next best sample.
@@ -122,9 +123,7 @@ class SearchR1Retriever(HttpRetriever):
 def _read(entry: dict[str, Any]) -> Found:
     document = entry["document"]
     if "contents" in document:
-        title, newline, text = document["contents"].partition("\n")
-        title, text = (title, text) if newline else ("", title)
-        title = title[1:-1] if title.startswith('"') and title.endswith('"') else title
+        title, text = title_and_text("", document["contents"])
     else:
         title, text = document.get("title", ""), document["text"]
     name = document.get("id")

@@ -34,6 +34,7 @@ from retrieval_service.rankers.bm25 import build_bm25
 from retrieval_service.rankers.encoders import load_encoder
 from retrieval_service.readers import read_corpus
 from retrieval_service.readers.folders import corpus_digest
+from retrieval_service.readers.rows import BY_NAME, CorpusFields
 
 LOCK, STAGING = ".deepcontrol-index", "building"
 
@@ -46,6 +47,7 @@ def build_index(
     encoder: str = DEFAULT_ENCODER,
     faiss_index: Sequence[Path] = (),
     lucene_index: Path | None = None,
+    fields: CorpusFields = BY_NAME,
     distribute: bool = False,
     progress: Progress = lambda label, total: nullcontext(lambda count: None),
     **settings: Any,
@@ -63,7 +65,7 @@ def build_index(
         raise UserError(f"Bad index option. {explain(error)}.") from error
     out, prebuilt = out.resolve(), bool(faiss_index or lucene_index)
     _check(corpus, out, options, faiss_index, lucene_index)
-    digest = corpus_digest(corpus)
+    digest = corpus_digest(corpus, fields)
     # Now, or a mistyped name would fail after the corpus is read, or when a run first asks for vectors.
     if options.dense or options.encoder != DEFAULT_ENCODER:
         model = load_encoder(options, None if options.dense and not distribute else "cpu")
@@ -71,10 +73,10 @@ def build_index(
     parts = [(str(part.resolve()), part.stat().st_size, part.stat().st_mtime_ns) for part in faiss_index]
     # The other options may change between two tries, since no finished step depends on them.
     plan = options.model_dump(include={"retriever", *ENCODING})
-    with _staging(out, [plan, prebuilt, digest, parts]) as folder:
+    with _staging(out, [plan, prebuilt, digest, parts, fields]) as folder:
         if not (folder / "read").exists():
             with progress("Reading passages", None) as advance:
-                write_store(read_corpus(corpus, split_long=not prebuilt), folder, advance)
+                write_store(read_corpus(corpus, split_long=not prebuilt, fields=fields), folder, advance)
             for table in folder.glob("*.arrow"):
                 flush(table)
             (folder / "read").touch()

@@ -73,14 +73,14 @@ class Index:
                     results[search] = hits
         return [results[search] for search in searches]
 
-    def retrieve(self, searches: Sequence[Search]) -> list[list[tuple[str, str, str, float]]]:
-        """The best passages, ungrouped: corpus id, title, text and score."""
+    def retrieve(self, searches: Sequence[Search]) -> list[list[tuple[str, str, float]]]:
+        """The best passages, ungrouped: corpus id, contents and score."""
         store, results = self.store, {}
         for depth in DEPTHS:
             todo = [each for each in searches if each not in results and min(each.k, MAX_DEPTH) <= depth]
             for search, (rows, scores) in zip(todo, self._rank(todo, depth), strict=True):
                 results[search] = [
-                    (store.corpus_id(row), store.title(store.ancestors(row)[0]), store.text(row), score)
+                    (store.corpus_id(row), store.contents(row), score)
                     for row, score in zip(rows[: search.k].tolist(), scores.tolist(), strict=False)
                 ]
         return [results[search] for search in searches]
@@ -103,8 +103,11 @@ class Index:
                 # A lone section covers what its parent covers, and is opened along with it.
                 opened = [inner for outer, inner in pairwise(chain) if store.span(inner) != store.span(outer)]
                 path = tuple(f"s{section}" for section in (root, *opened))
+                title, *headings = map(store.title, chain)
                 passages.append(
-                    Passage(f"p{row}", store.corpus_id(row), store.title(root), store.text(row), score, path)
+                    Passage(
+                        f"p{row}", store.corpus_id(row), title, store.text(row), score, path, tuple(headings)
+                    )
                 )
         return [
             Hit(f"s{root}", passages[0].title, self._summary(root), passages[0].score, tuple(passages))

@@ -2,19 +2,7 @@
 
 from collections.abc import Iterable
 
-import regex
-
-# A full stop after an initial, a title or another short abbreviation does not end a sentence.
-SENTENCE_END = regex.compile(
-    r"""
-      \n
-    | [。！？।؟។။]+ [\p{Pe}\p{Pf}]*
-    | (?: (?<![!?]) [!?]++
-        | \. (?<! (?<![\w'’]) (?: \p{L} | \p{Lu}\p{Ll} | Mrs | Prof | Fig | vs | ca | al ) \. ) )
-      ["'\p{Pe}\p{Pf}]*+ (?= \s++ \P{Ll} )
-    """,
-    regex.VERBOSE,
-)
+from deepcontrol_core.sentences import SENTENCE_END
 
 
 def summarize(paragraphs: Iterable[str], words: int, characters: int) -> str:

@@ -15,7 +15,7 @@ from deepcontrol_core import tables
 from deepcontrol_core.tables.cells import MissingColumnError
 from deepcontrol_core.tables.files import inner_name, reading
 from retrieval_service.readers.documents import format_of
-from retrieval_service.readers.rows import corpus_rows
+from retrieval_service.readers.rows import BY_NAME, CorpusFields, corpus_rows
 
 logger = logging.getLogger(__name__)
 
@@ -29,7 +29,7 @@ class CorpusFile(NamedTuple):
     name: str  # begins the ids of a document's paragraphs, so it does not change when the folder moves
 
 
-def corpus_files(paths: Sequence[Path], *, warn: bool = True) -> list[CorpusFile]:
+def corpus_files(paths: Sequence[Path], fields: CorpusFields, *, warn: bool = True) -> list[CorpusFile]:
     """Each file once, in the order of reading."""
     real = [Path(os.path.abspath(path)) for path in paths]  # noqa: PTH100 (links keep their names)
     for path in paths:
@@ -40,16 +40,16 @@ def corpus_files(paths: Sequence[Path], *, warn: bool = True) -> list[CorpusFile
     base = os.path.commonpath([path if path.is_dir() else path.parent for path in real])
     files: dict[Path, CorpusFile] = {}
     for path in paths:
-        for file in _readable(path, warn) if path.is_dir() else [path]:
+        for file in _readable(path, fields, warn) if path.is_dir() else [path]:
             name = _printable(Path(os.path.relpath(file, base)).as_posix())
             files.setdefault(file.resolve(), CorpusFile(file, name))
     return list(files.values())
 
 
-def corpus_digest(paths: Sequence[Path]) -> str:
+def corpus_digest(paths: Sequence[Path], fields: CorpusFields = BY_NAME) -> str:
     """Of the files' names and bytes, so that it outlasts a copy or a move, and no edit."""
     digest = hashlib.sha256()
-    for file in corpus_files(paths, warn=False):
+    for file in corpus_files(paths, fields, warn=False):
         if file.path.is_file():  # a pipe can be read only once
             with reading(file.path), file.path.open("rb") as stream:
                 digest.update(os.fsencode(file.name) + hashlib.file_digest(stream, "sha256").digest())
@@ -61,7 +61,7 @@ def _printable(name: str) -> str:
     return os.fsencode(name).decode(errors="backslashreplace")
 
 
-def _readable(folder: Path, warn: bool) -> Iterator[Path]:
+def _readable(folder: Path, fields: CorpusFields, warn: bool) -> Iterator[Path]:
     """Yields the documents and tables of passages in a folder, and then says what it left out."""
     left_out: defaultdict[str, Counter[str]] = defaultdict(Counter)
     seen: set[Path] = set()
@@ -76,7 +76,7 @@ def _readable(folder: Path, warn: bool) -> Iterator[Path]:
                 with reading(path):
                     entries = [entry for entry in path.iterdir() if not entry.name.startswith(_PASSED_OVER)]
                 waiting += sorted(entries, key=_natural_order, reverse=True)
-        elif format_of(path) or _holds_passages(path):
+        elif format_of(path) or _holds_passages(path, fields):
             yield path
         else:
             kind = path.name if path.suffix.lower() in tables.SUFFIXES else f"*{path.suffix}"
@@ -119,14 +119,14 @@ def _natural_order(path: Path) -> tuple[list[str], str]:
     return [part.zfill(20) if part.isdigit() else part for part in re.split(r"(\d+)", path.name)], path.name
 
 
-def _holds_passages(path: Path) -> bool:
+def _holds_passages(path: Path, fields: CorpusFields) -> bool:
     """Folders also hold settings and tables of figures. A damaged table, though, is an error."""
     if inner_name(path).suffix.lower() not in tables.SUFFIXES:
         return False
     if re.match(r"queries[.-]", path.name):  # BEIR's look just like its passages
         return False
     try:
-        next(corpus_rows(path), None)
+        next(corpus_rows(path, fields), None)
     except MissingColumnError:
         return False
     return True

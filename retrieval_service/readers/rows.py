@@ -2,12 +2,16 @@
 
 import re
 from collections.abc import Iterator
+from itertools import chain, islice
 from pathlib import Path
+from typing import NamedTuple
 
 from deepcontrol_core.bundles import contexts, unnest
+from deepcontrol_core.fields import MOST_LISTED
 from deepcontrol_core.paragraph_layouts import with_paragraphs
 from deepcontrol_core.tables import read_rows
 from deepcontrol_core.tables.cells import (
+    MissingColumnError,
     Row,
     Rows,
     as_id,
@@ -18,6 +22,7 @@ from deepcontrol_core.tables.cells import (
     require,
     unflatten,
 )
+from deepcontrol_core.tables.paths import MISSING, column_names, follow, normal_path, paths_in
 from retrieval_service.readers.outline import LONGEST_HEADING, add_paragraph
 from retrieval_service.tree import Paragraph, Section
 
@@ -30,16 +35,54 @@ COLUMNS = (*TEXT, *BUNDLED, *TITLE, *ID, "section", "summary")
 
 Part = tuple[list[str], str]  # a paragraph's headings, outermost first, and its text
 
+_USUAL = {"text": TEXT, "title": (*TITLE, *METADATA), "id": ID}
 _LONGEST_BARE_TITLE = 100
 _AFTER_TITLE = re.compile(r"[\n\t]")
 
 
-def corpus_rows(path: Path) -> Rows:
-    for place, row in unnest(read_rows(path, COLUMNS)):
-        if row.keys().isdisjoint(TEXT):
-            row = with_paragraphs(row)
-            require(place, row, TEXT + BUNDLED)
-        yield place, row
+class CorpusFields(NamedTuple):
+    """The user's dotted paths to a row's fields. A field without one is found by its name."""
+
+    text: str | None = None
+    title: str | None = None
+    id: str | None = None
+
+
+BY_NAME = CorpusFields()
+
+
+def corpus_rows(path: Path, fields: CorpusFields) -> Rows:
+    """Yields a table's rows, with the fields that the user named under their usual names."""
+    named = {role: normal_path(dotted) for role, dotted in fields._asdict().items() if dotted}
+    columns = [*chain.from_iterable(map(column_names, named.values())), *COLUMNS]
+    try:
+        for place, row in unnest(read_rows(path, dict.fromkeys(columns))):
+            if named:
+                row = _renamed(place, row, named)
+            if row.keys().isdisjoint(TEXT):
+                row = with_paragraphs(row)
+                if row.keys().isdisjoint(BUNDLED):
+                    raise _missing(place, row, "text")
+            yield place, row
+    except MissingColumnError as error:
+        raise MissingColumnError(
+            f"{error} To choose the fields, give `deepcontrol index` --text-field PATH, and if need be "
+            "--title-field and --id-field, where PATH is a name or a dotted path such as a.b.0."
+        ) from None
+
+
+def _renamed(place: str, row: Row, named: dict[str, str]) -> Row:
+    found = {role: follow(row, dotted) for role, dotted in named.items()}
+    for role, value in found.items():
+        if value is MISSING:
+            raise _missing(place, row, named[role])
+    replaced = {name for role in named for name in _USUAL[role]}
+    return {name: value for name, value in row.items() if name not in replaced} | found
+
+
+def _missing(place: str, row: Row, field: str) -> MissingColumnError:
+    listed = ", ".join(islice(filter(None, paths_in(row)), MOST_LISTED)) or "none"
+    return MissingColumnError(f"{place}: no {field!r} among its fields ({listed}).")
 
 
 def documents_from_rows(rows: Rows, *, whole_rows: bool) -> Iterator[Section]:

@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 import regex
 
 from deepcontrol_core.scores import UNSPACED
+from deepcontrol_core.sentences import SENTENCE_END
 from deepcontrol_core.tables.cells import clean
-from retrieval_service.index.summary import SENTENCE_END
 from retrieval_service.tree import Paragraph, Section
 
 MAX_WORDS = 300

@@ -169,8 +169,8 @@ def create_api(retriever: BatchedRetriever, probe: BatchedRetriever, token_diges
         """Search-R1's call: the best passages for each query, as `{id, contents}`."""
         searches = _within_limit(body.searches())
 
-        def entry(name: str, title: str, text: str, score: float) -> dict[str, Any]:
-            document = {"id": name, "contents": f'"{title}"\n{text}'}
+        def entry(name: str, contents: str, score: float) -> dict[str, Any]:
+            document = {"id": name, "contents": contents}
             return {"document": document, "score": score} if body.return_scores else document
 
         rankings = await retriever.call("retrieve", searches)

@@ -69,7 +69,7 @@ def retriever(tmp_path_factory):
 @pytest.fixture
 def play(tokenizer, retriever):
     def play(*lines, mode="autonomous", question=QUESTION, retriever=retriever, **protocol):
-        chat = Chat(tokenizer, ProtocolSettings(**protocol))
+        chat = Chat(tokenizer, ProtocolSettings(**{"kind": "tree", "format": "tags"} | protocol))
         engine, guide = ScriptedEngine(chat, lines), Guide()
         if mode != "autonomous":
             gold = GoldScorer(engine, chat, question.golden_answers, CONTROL)
@@ -254,7 +254,7 @@ def test_retold_an_episode_is_what_the_agent_could_have_done_alone(play, tokeniz
     guided = play(*lines, SEARCH, ANSWER, mode="controlled", top_k=2)
     kinds = [turn.guidance and turn.guidance.kind for turn in guided.turns]
     assert kinds == ["expand", "expand", None, None, "stop", None]
-    guided.reward = 0.8
+    guided.success = 0.8
     retold, alone = Sample.of(guided, retold=True), Sample.of(play(*lines, ANSWER, top_k=2))
     assert retold.tokens.tolist() == alone.tokens.tolist()
     assert retold.positions.tolist() == alone.positions.tolist() and retold.mask().all()
@@ -272,11 +272,11 @@ def test_the_teacher_names_only_what_it_has_read(tokenizer, retriever, supportin
         ("On which stream is Ada Quill's home?", "Amber") if supporting else (QUESTION.question, "Tolvik")
     )
     request = Request(Question("0", text, (answer,), supporting_ids=supporting))
-    trajectory = asyncio.run(demonstrate(request, Chat(tokenizer, ProtocolSettings()), retriever))
+    trajectory = asyncio.run(demonstrate(request, Chat(tokenizer, ProtocolSettings("tree")), retriever))
     assert [step.query for step in trajectory.steps] == [text, "Tolvik"][: len(supporting) or 1]
     assert trajectory.answer == answer
     hopeless = Request(replace(request.question, golden_answers=("Zanzibar",), supporting_ids=()))
-    assert asyncio.run(demonstrate(hopeless, Chat(tokenizer, ProtocolSettings()), retriever)) is None
+    assert asyncio.run(demonstrate(hopeless, Chat(tokenizer, ProtocolSettings("tree")), retriever)) is None
 
 
 @pytest.mark.parametrize("kind", ["flat", "rag", "direct"])

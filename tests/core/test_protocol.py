@@ -1,12 +1,27 @@
 import random
+from functools import cache
 
 import pytest
 
-from deepcontrol_core.protocol import Action, complies, fill, parse_action, write_action
+from actors.endpoint import endpoint_chat
+from deepcontrol_core.protocol import Action, complies, fill
 from deepcontrol_core.records import Guidance
 from deepcontrol_core.settings import ProtocolSettings
 
-TREE = ProtocolSettings()
+TREE = ProtocolSettings(kind="tree")
+
+
+@cache
+def tags(protocol):
+    return endpoint_chat(protocol).format
+
+
+def parse_action(text, protocol):
+    return tags(protocol).parse(text)
+
+
+def write_action(action, protocol):
+    return tags(protocol).write(action)
 
 
 @pytest.mark.parametrize(

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 from typer.testing import CliRunner
 
 import deepcontrol
+from actors.chat import Chat, load_tokenizer
 from deepcontrol.agent.answer import Answer
 from deepcontrol.agent.card import write_card
 from deepcontrol.agent.chat_api import TOKEN_VARIABLE, create_api
@@ -115,11 +116,18 @@ def test_a_model_brings_its_protocol_and_nothing_of_its_machine(tiny_model, inde
     prompt = 'Use <search>: "{question}"\n# é 🔍'
     trained = load_settings(None, [f"protocol.templates.prompt={prompt}", "protocol.top_k=7", "device=cuda"])
     folder = shutil.copytree(tiny_model, tmp_path / "model")
-    write_card(replace(trained, model="owner/base"), folder)
+    chat = Chat(load_tokenizer(tiny_model), trained.protocol)
+    write_card(replace(trained, model="owner/base"), chat, folder)
     settings = agent_settings(str(folder), [index])
-    assert (settings.protocol, settings.device) == (trained.protocol, "auto")
+    assert (settings.protocol, settings.device) == (replace(trained.protocol, format="tags"), "auto")
     assert "base_model: owner/base" in (folder / "README.md").read_text()
     assert agent_settings(str(folder), ["protocol.kind=direct"]).protocol.templates.prompt is None
+
+    chat.protocol = replace(chat.protocol, tools=("os:system",))
+    write_card(trained, chat, folder)
+    with pytest.raises(UserError, match="If you trust it"):
+        agent_settings(str(folder), [index])
+    assert agent_settings(str(folder), [index, "protocol.tools=[]"]).protocol.tools == ()
     (folder / "deepcontrol.json").write_text('{"kind": "deepcontrol-model", "format": 3}')
     with pytest.raises(UserError, match="newer DeepControl"):
         agent_settings(str(folder), [index])

@@ -16,7 +16,9 @@ from tests.evaluation.scripted import OPEN, QUESTIONS, playing, read_rows, reade
 
 def test_all_125_questions_are_scored_at_batch_256_as_validation_scores_them(smoke_run, tmp_path):
     trained = smoke_run.settings()
-    validation = _read([str(smoke_run.inputs / "world" / "test.jsonl")], trained.data.validation_limit)
+    validation = _read(
+        [str(smoke_run.inputs / "world" / "test.jsonl")], trained.data.validation_limit, trained.data
+    )
     rows = [vars(question) | {"data_source": "validation"} for question in validation]
     rows += [QUESTIONS[n % 4] | {"id": str(n), "data_source": "other"} for n in range(125 - len(rows))]
     file = write_rows(tmp_path / "questions.jsonl", rows)
@@ -41,7 +43,7 @@ def test_all_125_questions_are_scored_at_batch_256_as_validation_scores_them(smo
 
 def test_with_no_cluster_it_runs_here_and_scores_the_same(smoke_run, tmp_path, monkeypatch):
     on_cluster = smoke_run.read_metrics()[-1]
-    validation = _read([str(smoke_run.inputs / "world" / "test.jsonl")], 16)
+    validation = _read([str(smoke_run.inputs / "world" / "test.jsonl")], 16, smoke_run.settings().data)
     file = write_rows(tmp_path / "questions.jsonl", [vars(q) | {"data_source": "all"} for q in validation])
     monkeypatch.setattr("deepcontrol.cluster.connection.is_absent", lambda: True)
     monkeypatch.delattr("deepcontrol.cluster.connection.connect")
@@ -146,7 +148,7 @@ def test_it_resumes_after_a_crash_but_never_with_other_settings(
     evaluation.summary.unlink()
     endpoint.requests.clear()
     assert deepcontrol.evaluate("m", [questions], [index], endpoint=endpoint.url).results == whole
-    assert len(endpoint.requests) == 3  # one episode
+    assert len(endpoint.requests) == 2  # one episode
 
     other = [index, "protocol.top_k=1"]
     assert deepcontrol.evaluate("m", [questions], other, endpoint=endpoint.url).path != evaluation.path

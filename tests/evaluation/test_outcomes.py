@@ -13,7 +13,9 @@ def analyse(endpoint, index, tmp_path):
     def run(turns, **question):
         endpoint.write = playing(*turns)
         file = write_rows(tmp_path / "one.jsonl", [QUESTIONS[0] | question, QUESTIONS[1] | question])
-        return deepcontrol.evaluate("m", [file], [index], out=tmp_path / "e", endpoint=endpoint.url)
+        return deepcontrol.evaluate(
+            "m", [file], [index, "protocol.kind=tree"], out=tmp_path / "e", endpoint=endpoint.url
+        )
 
     return run
 

@@ -6,6 +6,7 @@ from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.records import Question, SearchStep
 from deepcontrol_core.settings import RewardSettings
 from learner.reward import assign_rewards
+from learner.samples import Sample
 from tests.support import make_trajectory
 
 GOLD = Question("0", "?", ("Oslo", "the old town hall"))
@@ -66,3 +67,21 @@ def test_a_users_own_function():
         episode(["search"], settings=replace(own, function="nowhere:f"))
     with pytest.raises(TrainingError, match="not a finite number"):
         episode(["search"], settings=replace(own, function="builtins:repr"))
+
+
+def test_the_default_reward_pays_no_hedge():
+    assert episode(["answer"], answer="Oslo or Bergen").reward == RewardSettings.floor
+    assert episode(["answer"], answer="Oslo or Bergen", settings=RewardSettings(score="f1")).reward == 0.5
+
+
+@pytest.mark.parametrize(
+    ("answer", "complied", "imitated"), [("Oslo", False, 0), ("Oslo", True, 1), ("Rome", True, 0)]
+)
+def test_retold_tokens_earn_what_they_would_unguided_and_a_wrong_answer_is_not_imitated(
+    answer, complied, imitated
+):
+    guided = episode(["search"], ["search", "stop"], ["answer"], answer=answer)
+    guided.turns[-1].complied = complied
+    assign_rewards(guided, RewardSettings(), retold=True)
+    assert guided.reward == episode(["search"], ["answer"], answer=answer).reward
+    assert Sample.of(guided, retold=True).imitation.max() == imitated

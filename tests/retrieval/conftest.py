@@ -50,7 +50,7 @@ def open_trees(make_index, corpus, monkeypatch):
     """A retriever over trees that no file has to spell."""
 
     def open_(documents, retriever="bm25", **options):
-        monkeypatch.setattr(build, "read_corpus", lambda paths, split_long: iter(documents))
+        monkeypatch.setattr(build, "read_corpus", lambda paths, **options: iter(documents))
         return open_local(make_index(corpus, retriever, **options))
 
     return open_

@@ -5,7 +5,9 @@ import time
 import tracemalloc
 
 import pytest
+from typer.testing import CliRunner
 
+from deepcontrol.commands.retrieval import app
 from deepcontrol_core.errors import UserError
 from retrieval_service.index.store import Store, write_store
 from retrieval_service.readers.documents import FORMATS
@@ -222,6 +224,18 @@ def test_long_code_stays_whole_and_very_long_code_is_cut_between_its_parts(tmp_p
 )
 def test_a_title_before_a_tab_or_in_the_metadata(tmp_path, rows):
     assert trees(tmp_path / "c.jsonl", rows) == [{"Raku": ["Fired fast.", "Cooled\tin straw."]}]
+
+
+def test_any_table_is_read_by_dotted_paths_and_its_refusal_shows_how(tmp_path):
+    row = {"key": 7, "page": {"name": "Raku", "parts": [{"words": "Fired fast."}]}}
+    corpus = write(tmp_path / "docs/c.jsonl", [row])
+    with pytest.raises(UserError, match=r"line 1: .*page\.parts\.0\.words.*--text-field PATH"):
+        read(corpus)
+    options = ["--text-field", "page.parts.0.words", "--title-field", "page.name", "--id-field", "key"]
+    result = CliRunner().invoke(app, ["index", str(corpus.parent), "--out", str(tmp_path / "out"), *options])
+    assert result.exit_code == 0, result.exception
+    store = Store(next(tmp_path.glob("out/data-*")))
+    assert (store.corpus_id(0), store.title(0), store.text(0)) == ("7", "Raku", "Fired fast.")
 
 
 def test_the_store_gives_contents_back_as_the_corpus_has_them(tmp_path):

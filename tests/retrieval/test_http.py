@@ -76,6 +76,14 @@ def test_retrieve_takes_one_query_or_thousands(service, rows):
         assert (refused.status_code, named in refused.text) == (422, True)
 
 
+def test_retrieve_gives_contents_as_the_corpus_has_them(write_corpus, make_index):
+    given = {"raku": "Raku\nFast.", "salt": '"Salt glaze"\nRough.', "tin": "Tin\tWhite."}
+    local = open_local(make_index(write_corpus([{"contents": contents} for contents in given.values()])))
+    with TestClient(create_api(local, local, None), base_url="http://127.0.0.1") as client:
+        found = client.post("/retrieve", json={"queries": [*given]}).json()["result"]
+    assert [best["contents"] for (best,) in found] == [*given.values()]
+
+
 @pytest.mark.parametrize(
     "fields",
     [

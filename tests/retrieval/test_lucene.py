@@ -30,8 +30,8 @@ def test_lucene_scores_as_the_embedded_engine_does(corpus, make_index, capfd):
     for a, b in zip(
         run(theirs.call("retrieve", searches)), run(ours.call("retrieve", searches)), strict=True
     ):
-        assert a[0][:3] == b[0][:3]
-        assert a[0][3] == pytest.approx(b[0][3], rel=0.02)  # Lucene rounds lengths
+        assert a[0][:2] == b[0][:2]
+        assert a[0][2] == pytest.approx(b[0][2], rel=0.02)  # Lucene rounds lengths
     hit = run(theirs.search("key5", 10**6))[0]
     assert [node.corpus_id for node in run(theirs.expand(hit.id, "key5", 2))] == ["row-5", "row-3"]
     for query in ["", "the", 'title:( "AND ~*', "".join(map(chr, range(0x4E00, 0x5E00))), "😀"]:

@@ -31,7 +31,7 @@ class FlakyRollouts(Rollouts):
     def __init__(self, *failures):
         self.failures, self.asked = list(failures), []
 
-    async def run(self, requests):
+    async def run(self, requests, done=None):
         lost = self.failures.pop(0) if self.failures else len(requests)
         self.asked.append(len(requests))
         good = make_trajectory([("answer", 1, 0.0)])

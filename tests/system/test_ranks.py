@@ -52,7 +52,7 @@ def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(two, tiny_mod
             await two.call("restore", shard)
         expected = resumed.step(make_batch())
         assert await two.call("step", make_batch()) == pytest.approx(expected, abs=1e-5, rel=1e-3)
-        ours, theirs = await two.weights(1, PROBE), resumed.weights(1, PROBE)
+        ours, theirs = await two.stored("weights", 1, PROBE), resumed.weights(1, PROBE)
         assert ours.shapes == theirs.shapes
         assert ours.probe_logprobs == pytest.approx(theirs.probe_logprobs, abs=1e-4)
         torch.testing.assert_close(tensors(ours.shards), tensors(theirs.shards), atol=1e-5, rtol=1e-3)

@@ -80,7 +80,7 @@ def run_steps(folder, rewards, *overrides, questions=(QUESTION,)):
     with folder.claim(settings) as (settings, checkpoints):
         journal = Journal(Inputs(settings, list(questions), []), folder, checkpoints)
         for reward in rewards:
-            journal.log({"step": journal.progress.step + 1, "reward": reward}, [])
+            journal.log({"step": journal.progress.step + 1, "reward": reward, "episodes": 16}, [])
             if journal.checkpoint_due:
                 asyncio.run(journal.checkpoint(shards()))
             journal.raise_on_collapse()

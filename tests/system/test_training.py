@@ -119,7 +119,9 @@ def test_ppo_raises_the_reward_and_the_demo_reports_it(demo):
     run, text = demo
     assert reward_gain(run) > 0.15
     assert (run.path / "report.html").stat().st_size > 10_000
-    assert all(word in text for word in ("Base", "Warm-started", "After PPO", "novelty", str(run.model)))
+    assert all(
+        word in text for word in ("Base", "Warm-started", "After RL", "Paired on", "novelty", str(run.model))
+    )
 
 
 def test_with_the_advantage_flipped_it_does_not(ray_cluster, tmp_path):
