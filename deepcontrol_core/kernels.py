@@ -11,7 +11,7 @@ from typing import Any
 
 # Below these, changing the layout costs more than it gains.
 LEAST_WEIGHTS, LEAST_ROWS = 2**17, 4
-PLAIN_ATTENTION_KEYS = 1536
+PLAIN_ATTENTION_QUERIES, PLAIN_ATTENTION_KEYS = 64, 1536
 PLAIN_LINEAR = "<class 'torch.nn.modules.linear.Linear'>"  # by name, as the core imports no torch
 
 
@@ -41,13 +41,15 @@ def has_enough_rows(inputs: Any) -> bool:
     return inputs.shape[:-1].numel() >= LEAST_ROWS
 
 
-def wants_plain_attention(keys: Any) -> bool:
+def wants_plain_attention(query: Any, keys: Any) -> bool:
     """In bfloat16 on a CPU, two matrix products are over twice as fast as torch's fused attention.
 
-    They keep the attention weights for the backward pass, so long contexts still use the fused kernel.
+    They keep the attention weights for the backward pass, so long contexts still use the fused kernel. So
+    does decoding, where oneDNN would compile a kernel for each new length.
     """
     is_bfloat16 = str(keys.dtype).endswith("bfloat16")
-    return is_bfloat16 and keys.device.type == "cpu" and keys.shape[-2] <= PLAIN_ATTENTION_KEYS
+    fits = query.shape[-2] >= PLAIN_ATTENTION_QUERIES and keys.shape[-2] <= PLAIN_ATTENTION_KEYS
+    return is_bfloat16 and keys.device.type == "cpu" and fits
 
 
 def plain_attention(query: Any, keys: Any, values: Any, scale: float, window: int | None) -> Any:
@@ -55,10 +57,9 @@ def plain_attention(query: Any, keys: Any, values: Any, scale: float, window: in
     new, (heads, total, size) = query.shape[2], keys.shape[1:]
     # The query heads that share a key head become so many rows, which reads each key once.
     scores = (query * scale).reshape(heads, -1, size) @ keys[0].mT
-    if new > 1 or (window and total > window):
-        hidden = scores.new_full((new, total), -math.inf)
-        bias = hidden.triu(total - new + 1) + (hidden.tril(total - new - window) if window else 0)
-        scores = (scores.view(-1, new, total) + bias).view(scores.shape)
+    hidden = scores.new_full((new, total), -math.inf)
+    bias = hidden.triu(total - new + 1) + (hidden.tril(total - new - window) if window else 0)
+    scores = (scores.view(-1, new, total) + bias).view(scores.shape)
     return (scores.softmax(-1) @ values[0]).view(*query.shape[:-1], -1)
 
 

@@ -97,7 +97,7 @@ def packed_attention(
     for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
         if index and lengths[0]:
             k, v = torch.cat([keys[0], k], dim=2), torch.cat([values[0], v], dim=2)
-        if not (is_plain := wants_plain_attention(k)):
+        if not (is_plain := wants_plain_attention(q, k)):
             k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
         # With a mask, the CPU's kernel computes every pair. Blocks of queries spare it most of the future.
         end = k.shape[2] - q.shape[2]

@@ -31,7 +31,7 @@ class Context:
         self.buffer[layer, ..., start:end, :] = new
         first = max(0, start + 1 - window) if window else 0
         keys, values = self.buffer[layer, ..., first:end, :].unbind()
-        if wants_plain_attention(keys):
+        if wants_plain_attention(query, keys):
             return plain_attention(query, keys, values, scale, window)
         if end - start == 1:
             # The heads that share a key head act as so many queries, which reads each key once.
