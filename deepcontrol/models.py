@@ -10,6 +10,7 @@ from actors.chat import Chat, load_tokenizer
 from actors.engines.interface import longest_context
 from actors.episode import ANSWER_TOKENS
 from deepcontrol.console import warn
+from deepcontrol.runs.model_folder import check_model
 from deepcontrol_core.architectures import require_plain_attention, require_supported
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.protocol import ACTIONS
@@ -20,6 +21,7 @@ def with_checked_model(settings: Settings) -> Settings:
     """Returns the settings with the format decided, and a model name that every process can load."""
     name = settings.model
     if Path(name).is_dir():
+        check_model(Path(name))
         name = str(Path(name).resolve())
     try:
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)  # or it would ask, and wait

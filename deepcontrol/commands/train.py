@@ -20,7 +20,14 @@ Out = Annotated[Path, typer.Option(help="The run's folder.")]
 def _load(config: str, overrides: list[str] | None) -> Settings:
     from deepcontrol_core.config import load_settings
 
-    return load_settings(find_config(config), overrides or ())
+    settings = load_settings(find_config(config), overrides or ())
+    if settings.retrieval.index and f"retrieval.retriever={settings.retrieval.retriever}" in (
+        overrides or ()
+    ):
+        from deepcontrol.training.indexes import check_index
+
+        check_index(settings.retrieval, ["retriever"])  # Later checks cannot tell `bm25` from the default.
+    return settings
 
 
 @app.command()

@@ -1,6 +1,5 @@
 """The whole pipeline on a generated encyclopedia, with each stage scored on people it has never met."""
 
-import json
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Any
 from deepcontrol.evaluation.gains import describe_gains, training_gains
 from deepcontrol.report import write_report
 from deepcontrol.runs.folder import RunFolder
+from deepcontrol.runs.lines import read_lines
 from deepcontrol.runs.trajectories import as_text
 from deepcontrol.runs.validations import BASE, WARM_START, Validations
 from deepcontrol.training.run import train
@@ -48,7 +48,7 @@ def _table(validations: Validations) -> Iterator[str]:
 def _example(folder: RunFolder) -> dict[str, Any] | None:
     """The scored episode that shows the most: guidance first, then success, then more than one search."""
     files = folder.trajectory_files()
-    rows = [json.loads(line) for file in files for line in file.read_text().splitlines()]
+    rows = [row for file in files for row in read_lines(file)]
     scored = [row for row in rows if row["mode"] != "autonomous" and row["steps"]]
     return max(
         scored,

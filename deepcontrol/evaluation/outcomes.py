@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from deepcontrol.evaluation.folder import Row
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.protocol import ACTIONS
-from deepcontrol_core.scores import contains_answer, normalize
+from deepcontrol_core.scores import contains_answer, is_yes_or_no
 from deepcontrol_core.settings import ProtocolSettings
 
 OUTCOMES = {
@@ -20,6 +20,7 @@ OUTCOMES = {
     "not_in_corpus": "Gold answer not found in the corpus",
     "undetermined": "Wrong, cause unknown",
 }
+PARTLY_SHOWN = ("tree", "evidence")  # the protocols under which a search retrieves more than it shows
 PROMPT = -1  # the turn of passages that came with the question
 PROBED_ANSWERS, PROBED_SOURCES = 3, 20  # bound the search of the corpus for a gold answer
 
@@ -46,7 +47,7 @@ async def locate_answer(row: Row, retriever: Retriever, protocol: ProtocolSettin
 
     seen = answer_seen(row)
     retrieved = seen is not None
-    if protocol.kind == "tree" and not row["em"] and not retrieved:
+    if protocol.kind in PARTLY_SHOWN and not row["em"] and not retrieved:
         retrieved = await finds_answer((step["query"] for step in row["steps"]), protocol.top_k)
     in_corpus: bool | None = retrieved or None
     if protocol.kind != "direct" and not row["em"] and not retrieved:
@@ -74,9 +75,11 @@ def outcome(row: Row, kind: str, labelled: set[str]) -> str:
         first = {item["corpus_id"]: turn for turn, item in reversed(list(_shown(row)))}
         seen = max(first[passage] for passage in wanted) if wanted <= first.keys() else None
         retrieved, in_corpus = wanted <= retrieved_ids(row), True
-    elif not {normalize(answer) for answer in row["golden_answers"]} <= {"yes", "no"}:
+        if kind == "evidence" and answer_seen(row) is None and not is_yes_or_no(row["golden_answers"]):
+            seen = None  # The excerpts left the answer out.
+    elif not is_yes_or_no(row["golden_answers"]):
         seen = row["answer_seen"] if "answer_seen" in row else answer_seen(row)
-        retrieved = row.get("answer_retrieved", None if kind == "tree" else False)
+        retrieved = row.get("answer_retrieved", None if kind in PARTLY_SHOWN else False)
         in_corpus = row.get("answer_in_corpus")
     if not row["steps"] and not row.get("given"):
         retrieved = False

@@ -1,10 +1,10 @@
 """Reads the files of a run or an evaluation, and keeps what is intact in a damaged one."""
 
-import json
 from collections.abc import Container, Iterator
 from pathlib import Path
 
 from deepcontrol.evaluation.folder import Row
+from deepcontrol.runs.lines import parse_line
 
 TURNS = b', "turns": ['  # in a trajectory's line, the scores come before this and the bulk after it
 
@@ -46,8 +46,4 @@ class Reader:
 def _parse(line: bytes, scores_only: bool) -> Row | None:
     if scores_only and line.endswith(b"\n") and (end := line.find(TURNS)) > 0:
         line = line[:end] + b"}"
-    try:
-        row = json.loads(line)
-    except ValueError:
-        return None
-    return row if isinstance(row, dict) else None
+    return parse_line(line)

@@ -90,6 +90,8 @@ class Trainer:
         await self._resume()
         try:
             await self._run_steps()
+            await asyncio.shield(self._saving)
+            await self._save_what_is_learnt()
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError):
                 say("Stopping once the update in progress is saved. A second Ctrl-C stops at once.")
@@ -98,8 +100,6 @@ class Trainer:
             except Exception as failure:  # The first error is the one to report.
                 warn(f"The steps after the last checkpoint could not be saved. {failure}")
             raise
-        await self._saving
-        await self._save_what_is_learnt()
         export_model(await self._weights(self.journal.progress.step), self.settings, folder.model)
         if self.settings.train.storage:
             self.journal.checkpoints.upload(folder.model)
@@ -209,7 +209,8 @@ class Trainer:
         """Waits for the step and the checkpoint that are under way, and saves even if they fail."""
         await asyncio.wait([self._learning, self._saving])
         if self.journal.unsaved:
-            await self._checkpoint()
+            self._saving = asyncio.create_task(self._checkpoint())
+            await asyncio.shield(self._saving)
 
     async def _weights(self, step: int) -> Weights:
         return await self._ask_learner("weights", step + 1, self.sync.probe)

@@ -13,7 +13,7 @@ from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.journal import Journal
 from deepcontrol.runs.model_folder import check_model, require_replaceable
 from deepcontrol.training.indexes import forget_outdated
-from deepcontrol.training.inputs import TINY_MODEL, Inputs, prepare_inputs
+from deepcontrol.training.inputs import Inputs, prepare_inputs
 from deepcontrol_core.config import differences
 from deepcontrol_core.errors import DamagedError
 from deepcontrol_core.settings import Settings
@@ -38,7 +38,6 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
     with folder.claim(settings) as (settings, checkpoints):
         if not folder.has_learnt:
             forget_outdated(settings, folder.inputs)
-        check_model(folder.inputs / TINY_MODEL if settings.model == "tiny" else Path(settings.model))
         inputs = prepare_inputs(settings, folder.inputs)
         _check_stored(folder, checkpoints, inputs.settings)
         journal = Journal(inputs, folder, checkpoints)

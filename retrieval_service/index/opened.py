@@ -13,7 +13,7 @@ from deepcontrol_core.errors import UserError
 from deepcontrol_core.evidence import Hit, Node, Passage
 from retrieval_service.calls import DEPTHS, MAX_DEPTH, MAX_HIT_PASSAGES, Expand, Search, clean
 from retrieval_service.clients.batching import cached
-from retrieval_service.index.manifest import Manifest
+from retrieval_service.index.manifest import INDEX, Manifest
 from retrieval_service.index.store import Store
 from retrieval_service.index.summary import summarize
 from retrieval_service.rankers.bm25 import BM25
@@ -42,6 +42,7 @@ class Index:
         folder = index / manifest.data
         if not folder.is_dir():
             raise UserError(f"{folder} is gone: the index was rebuilt or partly copied. Serve it again.")
+        INDEX.check(index, manifest.files)  # A replica on another machine has a copy of its own.
         try:
             self.store = Store(folder)
             self.dense = Dense(folder, self.options, hardware) if self.options.dense else None

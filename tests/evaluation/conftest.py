@@ -24,7 +24,8 @@ def questions(tmp_path):
 
 @pytest.fixture
 def endpoint(monkeypatch):
-    """A chat endpoint on loopback. `write` maps the messages to a text, or to an HTTP status."""
+    """A chat endpoint on loopback. `write` maps the messages to a text, an HTTP status, or both a
+    status and a body."""
     monkeypatch.setattr("actors.endpoint.RETRIES", 0)
     state = SimpleNamespace(write=reader, requests=[], keys=set())
 
@@ -36,7 +37,8 @@ def endpoint(monkeypatch):
             result = state.write([message["content"] for message in request["messages"]])
             failed = isinstance(result, int)
             body = {"error": "overloaded"} if failed else {"choices": [{"message": {"content": result}}]}
-            self.send_response(result if failed else 200)
+            status, body = result if isinstance(result, tuple) else (result if failed else 200, body)
+            self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.end_headers()
             self.wfile.write(json.dumps(body).encode())

@@ -1,0 +1,1 @@
+"""Short examples of extending DeepControl."""
