@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from itertools import accumulate
 
 from actors.chat import Chat
 from actors.excerpts import ELLIPSIS, excerpts
@@ -44,10 +45,11 @@ class EvidenceView:
         self.chat = chat
         self.protocol = chat.protocol
         self.numbers: dict[str, int] = {}  # node id to the small id that the agent uses, from 1
-        self.read: set[str] = set()  # passages that were shown, and not as an excerpt
+        self.read: set[str] = set()  # passages that were shown; under the evidence protocol, shown whole
         self.query = ""
         self._children: dict[int, set[str]] = {}  # shown so far, for each expanded number
         self._hits: dict[str, Passage] = {}  # the passages that have an id, by node
+        self._texts: dict[str, str] = {}  # of the passages that were about to be shown, uncut
 
     def knows(self, number: int) -> bool:
         return 1 <= number <= len(self.numbers)
@@ -65,9 +67,9 @@ class EvidenceView:
         return replace(self._show(seen), found=found)
 
     async def expand(self, numbers: Sequence[int], budget: int) -> Observation:
-        more = self._surroundings if self.protocol.kind == "evidence" else self._next_children
-        children = await asyncio.gather(*map(more, numbers))
+        children = await asyncio.gather(*(self._more(number, budget // len(numbers)) for number in numbers))
         items = list({child.node: child for family in children for child in family}.values())
+        self._texts |= {item.node: self._plain(item.text) for item in items}
         return self._show(self._render(self.protocol.templates.information, items, budget))
 
     def preview(self, passages: Sequence[Passage], budget: int) -> Observation:
@@ -90,6 +92,7 @@ class EvidenceView:
         room = min(budget, self.protocol.search_tokens)
         texts = excerpts(self.query, found, room, lambda text: len(self.chat.encode(text)))
         self._hits |= {passage.id: passage for passage in found}
+        self._texts |= {passage.id: self._plain(passage.text) for passage in found}
         items = [
             Shown(p.id, p.place, text, corpus_id=p.corpus_id) for p, text in zip(found, texts, strict=True)
         ]
@@ -97,19 +100,24 @@ class EvidenceView:
             self.protocol.templates.results, [item for item in items if item.text], budget, True
         )
 
-    async def _surroundings(self, number: int) -> list[Shown]:
-        """Returns a hit's whole passage, then the unread rest of its section, then what lies around that."""
+    async def _more(self, number: int, budget: int) -> list[Shown]:
+        """Returns a hit's whole passage, then the unread rest of its section, then what lies around that.
+
+        For a section, it returns the next children.
+        """
         if (hit := self._hits.get(list(self.numbers)[number - 1])) is None:
             return await self._next_children(number)
         limit = self.protocol.max_children
         whole = Shown(hit.id, hit.title, hit.text, parent=number, corpus_id=hit.corpus_id)
-        items = [] if hit.id in self.read else [whole]
-        known = {hit.id, *hit.path, *self.read, *self._children.get(number, ())}
+        shown = {*self.read, *self._children.get(number, ())}
+        items, known = [] if hit.id in shown else [whole], {hit.id, *hit.path, *shown}
         for section in reversed(hit.path):
             if len(items) < limit:
                 nodes = await self.retriever.expand(section, self.query, len(known) + limit)
                 items += [_child(node, number) for node in nodes if node.id not in known]
-        return items[:limit] or [whole]
+        # Later items wait for the next expansion, rather than cut the first one short.
+        sizes = accumulate(len(self.chat.encode(self._plain(f"{i.title}: {i.text}"))) for i in items[:limit])
+        return items[: max(1, sum(size <= budget for size in sizes))] or [whole]
 
     async def _next_children(self, number: int) -> list[Shown]:
         seen, limit = self._children.get(number, set()), self.protocol.max_children
@@ -122,8 +130,8 @@ class EvidenceView:
         for item in observation.items:
             if item.number is not None:
                 self.numbers[item.node] = item.number
-            hit = self._hits.get(item.node)
-            if item.number is None or (hit and item.text == self._plain(hit.text)):
+            is_whole = self._texts.get(item.node) == item.text
+            if item.corpus_id is not None and (is_whole or self.protocol.kind != "evidence"):
                 self.read.add(item.node)
             if item.parent is not None:
                 self._children.setdefault(item.parent, set()).add(item.node)

@@ -60,7 +60,7 @@ class RolloutWorker:
     async def load(self, weights: Weights, parcel: Parcel | None = None) -> None:
         """Waits for the running episodes, takes the weights, and proves that it matches the learner."""
         async with self._changed:
-            await self._changed.wait_for(lambda: self._episodes == 0)
+            await self._changed.wait_for(lambda: self._episodes == 0 or self.version == weights.version)
             if self.version == weights.version:
                 return
             self.version = None

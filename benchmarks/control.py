@@ -148,7 +148,7 @@ def main() -> None:
         templates = Templates(prompt=text(rng, workload.PROMPT) + " {question}")
         settings = replace(
             workload.settings_for(workload.random_model(f"{folder}/model", WORDS), mini_batch=episodes // 2),
-            protocol=ProtocolSettings(max_turns=14, templates=templates),
+            protocol=ProtocolSettings("tree", "tags", max_turns=14, templates=templates),
             control=ControlSettings(extent=False),
         )
         engine = workload.engine_for(settings, arguments.engine)

@@ -52,7 +52,7 @@ async def measure(settings: Settings, questions: list[Question]) -> dict[str, An
     chat = worker.chat
 
     async def shown(source: Any, question: Question) -> tuple[bool, float]:
-        seen, _ = await EvidenceView(source, chat).search(question.question, chat.protocol.observation_tokens)
+        seen = await EvidenceView(source, chat).search(question.question, chat.protocol.observation_tokens)
         asked = chat.encode(chat.format.write(Action("search", question.question)))
         scorer = GoldScorer(worker.engine, chat, question.golden_answers, settings.control)
         score = await scorer.after(chat.prompt(question.question) + asked, seen.text)
@@ -78,7 +78,7 @@ def main() -> None:
     parser.add_argument("--questions", required=True)
     parser.add_argument("--limit", type=int, default=200)
     arguments = parser.parse_intermixed_args()
-    settings = standalone_settings(arguments.model, arguments.overrides)
+    settings = standalone_settings(arguments.model, ["protocol.kind=tree", *arguments.overrides])
     settings = plan_layout(settings, torch.cuda.device_count(), 1, training=False).settings
     print(json.dumps(asyncio.run(measure(settings, sample(arguments.questions, arguments.limit)))))
 

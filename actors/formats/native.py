@@ -25,7 +25,6 @@ WORDING = {
     "resume": "Search again before you answer.",
     "expand": "Expand {ids}.",
     "notice": "This is your last turn. Reply with the answer alone.",
-    "answer": "{text}",
 }
 # Response templates for transformers' parser, for tokenizers that bring none. Granite and Qwen3 write a
 # call as JSON, and Qwen3.5 writes it as elements.
@@ -63,8 +62,9 @@ class NativeFormat:
     def __init__(self, template: ChatTemplate, tools: Mapping[str, Tool], protocol: ProtocolSettings) -> None:
         self._template, self._tools = template, tools
         given = protocol.templates
+        defaults = WORDING | {"answer": _before_answer(template) + "{text}"}
         wording = {
-            name: text for name, text in WORDING.items() if getattr(given, name) == getattr(Templates, name)
+            name: text for name, text in defaults.items() if getattr(given, name) == getattr(Templates, name)
         }
         prompt = given.prompt or PROMPTS.get(protocol.kind, _AGENT)
         self.protocol = replace(protocol, format="native", templates=replace(given, prompt=prompt, **wording))
@@ -150,7 +150,8 @@ class NativeFormat:
         said = template.render([*asked, {"role": "assistant", "content": ASSISTANT}], self.schemas, False)
         for header in (template.render(asked, self.schemas), said[: said.index(ASSISTANT)]):
             if text.startswith(header):
-                call = text.removeprefix(header).rpartition("</think>")[2].strip()
+                call = text.removeprefix(header)
+                call = (call.partition("</think>")[2] if is_thinking(header) else call).strip()
                 end = self._turn_end.search(call)
                 return (
                     call[: end.start()]
@@ -166,6 +167,15 @@ class NativeFormat:
         if not (end := self._turn_end.search(before)):
             raise ValueError("No stop token ends a tool call.")
         return before[end.start() :], after
+
+
+def _before_answer(template: ChatTemplate) -> str:
+    """Returns the empty thought that a template such as Qwen3's writes between the header and an answer."""
+    asked = [{"role": "user", "content": USER}]
+    header = template.render(asked)
+    said = template.render([*asked, {"role": "assistant", "content": ASSISTANT}], opens_turn=False)
+    is_closed = said.startswith(header) and not is_thinking(header)
+    return said[len(header) : said.index(ASSISTANT)] if is_closed else ""
 
 
 def _call_messages(name: str, arguments: Message) -> list[Message]:

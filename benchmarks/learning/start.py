@@ -11,6 +11,7 @@ last read. Habits are right only by luck, but they make the model tell situation
 
 import asyncio
 import json
+import math
 import random
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -159,7 +160,7 @@ class Start:
 
         while len(episodes) < settings.warm_start.episodes:
             episodes += await asyncio.gather(*(wander(q).run() for q in rng.sample(self.train, 250)))
-        learner, plan = Learner(settings, Ranks()), updates(episodes, settings)
+        learner, plan = Learner(settings, Ranks()), list(updates(episodes, settings, math.inf))
         with progress("Warm start", len(plan)) as advance:
             for batch, lr in plan:
                 learner.imitate(batch, lr)

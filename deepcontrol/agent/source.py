@@ -70,6 +70,10 @@ def agent_settings(
     if any(f"retrieval.{source}" in changed for source in SOURCES):
         retrieval = replace(retrieval, address=None, index=None, corpus=())
 
+    if protocol and "protocol.format" in changed and f"protocol.format={protocol['format']}" not in overrides:
+        protocol["templates"] = {
+            "system": protocol["templates"]["system"]
+        }  # The rest is format-specific.
     inherited = [*_overrides("protocol", protocol), *_overrides("retrieval", asdict(retrieval))]
     if "protocol.kind" in changed and f"protocol.kind={protocol.get('kind')}" not in overrides:
         inherited.append("protocol.templates.prompt=null")  # it offers the other protocol's actions

@@ -21,9 +21,7 @@ def _load(config: str, overrides: list[str] | None) -> Settings:
     from deepcontrol_core.config import load_settings
 
     settings = load_settings(find_config(config), overrides or ())
-    if settings.retrieval.index and f"retrieval.retriever={settings.retrieval.retriever}" in (
-        overrides or ()
-    ):
+    if "retrieval.retriever=bm25" in (overrides or ()):
         from deepcontrol.training.indexes import check_index
 
         check_index(settings.retrieval, ["retriever"])  # Later checks cannot tell `bm25` from the default.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
+from deepcontrol.agent.card import MODEL, UNSTATED
 from deepcontrol.cluster import connection
 from deepcontrol.demo.world import write_world
 from deepcontrol.runs.telemetry import require_loggers
@@ -81,6 +82,10 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
             texts += [json.loads(line)["text"] for line in (world / "corpus.jsonl").read_text().splitlines()]
         with replacing_folder(Path(model)) as draft:
             write_tiny_model(draft, texts, settings.seed)
+    if settings.protocol.format == "auto" and MODEL.is_in(Path(model)):  # An export keeps its format.
+        trained = (UNSTATED | MODEL.read(Path(model))["protocol"])["format"]
+        if trained == "tags":
+            settings = replace(settings, protocol=replace(settings.protocol, format=trained))
     from deepcontrol.models import with_checked_model
 
     settings = with_checked_model(replace(settings, model=model, data=data))

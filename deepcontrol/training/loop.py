@@ -62,8 +62,10 @@ class Trainer:
         probe = chat.prompt(inputs.train[0].question)[:PROBE_TOKENS]
         self.sync = WeightSync(self.learner, self.rollouts, layout, probe)
         self._bad_steps = 0
+        self._is_mid_step = self._is_stopping = False
         self._learning: asyncio.Future = asyncio.ensure_future(asyncio.sleep(0))
         self._saving: asyncio.Future = self._learning
+        self._validating: asyncio.Future = self._learning
 
     async def warm_start(self) -> None:
         """Validates the base model, imitates scripted episodes unless that is done, and validates again.
@@ -95,15 +97,20 @@ class Trainer:
         except BaseException as error:
             if isinstance(error, asyncio.CancelledError):
                 say("Stopping once the update in progress is saved. A second Ctrl-C stops at once.")
+            self._is_stopping = True
+            self._validating.cancel()  # Saving must not wait for it.
             try:
                 await self._save_what_is_learnt()
             except Exception as failure:  # The first error is the one to report.
                 warn(f"The steps after the last checkpoint could not be saved. {failure}")
             raise
-        export_model(await self._weights(self.journal.progress.step), self.settings, folder.model)
+        step = self.journal.progress.step
+        export_model(await self._weights(step), self.settings, folder.model)
         if self.settings.train.storage:
             self.journal.checkpoints.upload(folder.model)
-        folder.note_model(self.journal.progress.step)
+        if stage_of(step) not in Validations(folder.path).stages():  # A stop or a failure broke it off.
+            await self.validate(stage_of(step))
+        folder.note_model(step)
 
     async def _run_steps(self) -> None:
         train, journal, ahead = self.settings.train, self.journal, None
@@ -142,7 +149,9 @@ class Trainer:
         with timed(metrics, "sync"):
             await self._leave_gpus_to_learner()
         with timed(metrics, "learn"):
+            self._is_mid_step = True
             metrics |= await self._ask_learner("step", usable(trajectories))
+            self._is_mid_step = False
         self._bad_steps = self._bad_steps + 1 if metrics["skipped_updates"] else 0
         if self._bad_steps >= MAX_BAD_STEPS:
             raise TrainingError(f"{MAX_BAD_STEPS} steps in a row had no sampled token or no finite gradient.")
@@ -153,8 +162,10 @@ class Trainer:
                     await asyncio.wait([ahead])
             with timed(metrics, "sync"):
                 await self._publish(step)
-            if step % train.validate_every == 0 or step == train.steps or out_of_time:
-                metrics |= {f"validation_{k}": v for k, v in (await self.validate(stage_of(step))).items()}
+            is_due = step % train.validate_every == 0 or step == train.steps or out_of_time
+            if is_due and not self._is_stopping:
+                self._validating = asyncio.create_task(self.validate(stage_of(step)))
+                metrics |= {f"validation_{name}": value for name, value in (await self._validating).items()}
         finally:  # The step has been learnt, so it is logged, and then saved, whatever failed since.
             journal.progress = replace(journal.progress, seconds=self.budget.spent)
             journal.log(metrics | step_metrics(trajectories, self.settings.reward), trajectories)
@@ -209,6 +220,10 @@ class Trainer:
         """Waits for the step and the checkpoint that are under way, and saves even if they fail."""
         await asyncio.wait([self._learning, self._saving])
         if self.journal.unsaved:
+            if self._is_mid_step:
+                if isinstance(self._learning.exception(), TrainingError):  # The learner hangs, or has died.
+                    return
+                warn("The checkpoint may include some updates of the step that failed, which will run again.")
             self._saving = asyncio.create_task(self._checkpoint())
             await asyncio.shield(self._saving)
 

@@ -55,7 +55,7 @@ def test_a_run_on_vllm_keeps_its_engines_in_step(ray_cluster, tmp_path, capsys, 
 
     if gpus > GPUS:
         pytest.skip(f"needs {gpus} GPUs")
-    on_gpu = "device=cuda", "rollout.deterministic=false", "train.steps=3"
+    on_gpu = "device=cuda", "dtype=bfloat16", "rollout.deterministic=false", "train.steps=3"
     rows = train(load_settings(find_config("smoke"), [*on_gpu, *overrides]), tmp_path).read_metrics()
     assert len(rows) == 3 and all(row["logprob_gap"] < 0.1 and row["searches"] > 0 for row in rows)
     messages = capsys.readouterr().err
