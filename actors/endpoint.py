@@ -84,7 +84,8 @@ class EndpointPolicy:
                 f"Check the URL (it usually ends in /v1), the model's name and {KEY_VARIABLE}."
             ) from None
         except openai.APIError as error:
-            raise PolicyError(f"The endpoint failed. {self._hidden(error)[:300]}") from None
+            said = f"{error}: {error.body}" if error.body else error
+            raise PolicyError(f"The endpoint failed. {self._hidden(said)[:300]}") from None
         if not getattr(response, "choices", None):
             raise PolicyError(f"The endpoint's answer is no chat completion: {self._hidden(response)[:200]}")
         message, chat = response.choices[0].message, episode.chat

@@ -1,7 +1,7 @@
 """One step of PPO or GRPO on a batch of episodes."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -24,11 +24,17 @@ PerToken = dict[Sample, np.ndarray]
 class MiniBatch:
     packs: list[Pack]  # this rank's
     tokens: int  # sampled, on all ranks
+    packed: Sequence[Sample]  # on all ranks
 
     @classmethod
-    def of(cls, samples: Sequence[Sample], pack_tokens: int, ranks: Ranks) -> MiniBatch:
-        plan = plan_packs(samples, pack_tokens, ranks.count)[ranks.rank :: ranks.count]
-        return cls([Pack(pack, ranks.device) for pack in plan], sum(len(s.positions) for s in samples))
+    def of(
+        cls, samples: Sequence[Sample], pack_tokens: int, ranks: Ranks, idle: Container[Sample] = ()
+    ) -> MiniBatch:
+        """`idle` samples have no gradient, so they count in the mean and need no pass."""
+        packed = [sample for sample in samples if sample not in idle] or samples[:1]
+        plan = plan_packs(packed, pack_tokens, ranks.count)[ranks.rank :: ranks.count]
+        tokens = sum(len(sample.positions) for sample in samples)
+        return cls([Pack(pack, ranks.device) for pack in plan], tokens, packed)
 
 
 class PolicyStep:
@@ -43,13 +49,21 @@ class PolicyStep:
         temperature: float,
         pack_tokens: int,
     ) -> None:
-        self.samples = samples
         self.settings = settings
         self.ranks = ranks
         self.temperature = temperature
-        size = settings.mini_batch
-        starts = range(0, len(samples), size)
-        self.batches = [MiniBatch.of(samples[i : i + size], pack_tokens, ranks) for i in starts]
+        self.in_groups: PerToken = {}  # GRPO's advantages
+        if settings.algorithm == "grpo":
+            self.in_groups = dict(zip(samples, group_advantages(samples), strict=True))
+        idle = {
+            sample
+            for sample, advantages in self.in_groups.items()
+            if not (settings.kl or settings.entropy or advantages.any() or sample.imitation.any())
+        }
+        self.batches = [
+            MiniBatch.of(samples[first : first + settings.mini_batch], pack_tokens, ranks, idle)
+            for first in range(0, len(samples), settings.mini_batch)
+        ]
         self.sums: dict[str, Tensor] = defaultdict(lambda: torch.zeros((), device=ranks.device))
         self.norms: dict[str, list[float]] = defaultdict(list)
 
@@ -58,7 +72,7 @@ class PolicyStep:
     ) -> dict[str, float]:
         if self.settings.algorithm == "grpo":
             old = self._outputs(policy.network, self.batches[1:])
-            advantages = dict(zip(self.samples, group_advantages(self.samples), strict=True))
+            advantages = self.in_groups
         elif critic:
             advantages = self._whitened(self._train_critic(critic))
             old = self._outputs(policy.network, self.batches[1:])
@@ -148,10 +162,12 @@ class PolicyStep:
             self.sums[name] += tensor.detach().sum()  # left on the device, which then never waits for us
 
     def _metrics(self) -> dict[str, float]:
-        tokens = self.settings.epochs * sum(batch.tokens for batch in self.batches)
+        """Returns means over the tokens that had a pass."""
+        samples = [sample for batch in self.batches for sample in batch.packed]
+        tokens = self.settings.epochs * sum(len(sample.positions) for sample in samples)
         means = self.ranks.total(np.array(list(map(float, self.sums.values())))) / tokens
         metrics = dict(zip(self.sums, means.tolist(), strict=True))
-        metrics["logprob_gap"] /= np.concatenate([sample.as_sampled for sample in self.samples]).mean().item()
+        metrics["logprob_gap"] /= np.concatenate([sample.as_sampled for sample in samples]).mean().item()
         return {
             **metrics,
             **{name: float(np.mean(norms)) for name, norms in self.norms.items()},

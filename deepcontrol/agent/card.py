@@ -74,7 +74,10 @@ def write_card(settings: Settings, chat: Chat, folder: Path) -> None:
     protocol, schemas = chat.protocol, chat.format.schemas
     if schemas:
         (folder / TOOLS_FILE).write_text(json.dumps(schemas, indent=2) + "\n")
-    files = [file for file in folder.iterdir() if file.is_file() and file.name != PROTOCOL_FILE]
+    # The README is not listed, because people edit it before they publish a model.
+    files = [
+        file for file in folder.iterdir() if file.is_file() and file.name not in (PROTOCOL_FILE, "README.md")
+    ]
     MODEL.write(folder, {"protocol": protocol_record(protocol)}, files)
     usage = WITH_TOOLS.format(file=TOOLS_FILE) if schemas else ""
     if protocol.format == "tags":

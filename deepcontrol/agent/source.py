@@ -71,9 +71,7 @@ def agent_settings(
         retrieval = replace(retrieval, address=None, index=None, corpus=())
 
     if protocol and "protocol.format" in changed and f"protocol.format={protocol['format']}" not in overrides:
-        protocol["templates"] = {
-            "system": protocol["templates"]["system"]
-        }  # The rest is format-specific.
+        protocol["templates"] = {"system": protocol["templates"]["system"]}  # The rest is format-specific.
     inherited = [*_overrides("protocol", protocol), *_overrides("retrieval", asdict(retrieval))]
     if "protocol.kind" in changed and f"protocol.kind={protocol.get('kind')}" not in overrides:
         inherited.append("protocol.templates.prompt=null")  # it offers the other protocol's actions

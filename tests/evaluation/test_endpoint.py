@@ -23,7 +23,9 @@ def test_a_reasoning_model_that_replies_with_tool_calls_is_scored(endpoint, inde
 
 def test_a_key_that_the_endpoint_echoes_reaches_no_file(endpoint, index, questions, tmp_path, monkeypatch):
     monkeypatch.setenv("DEEPCONTROL_ENDPOINT_KEY", key := "sk-hunter2hunter2")
-    endpoint.write = lambda m: (500, {"error": key}) if "Ada" in m[0] else f"<answer>{key}</answer>"
+    endpoint.write = lambda m: (
+        (500, {"error": {"message": key}}) if "Ada" in m[0] else f"<answer>{key}</answer>"
+    )
     evaluation = deepcontrol.evaluate("m", [questions], [index], out=tmp_path / "e", endpoint=endpoint.url)
     assert "[hidden]" in evaluation.results["failed"][0]["reason"]
     assert not [file for file in evaluation.path.rglob("*.json*") if "hunter2" in file.read_text()]

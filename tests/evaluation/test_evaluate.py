@@ -22,7 +22,7 @@ def test_all_125_questions_are_scored_at_batch_256_as_validation_scores_them(smo
     rows = [vars(question) | {"data_source": "validation"} for question in validation]
     rows += [QUESTIONS[n % 4] | {"id": str(n), "data_source": "other"} for n in range(125 - len(rows))]
     file = write_rows(tmp_path / "questions.jsonl", rows)
-    overrides = ["rollout.concurrency=256", "threads=1"]
+    overrides = ["rollout.concurrency=256", "threads=1", "dtype=float32"]
 
     evaluation = deepcontrol.evaluate(smoke_run.path, [file], overrides, out=tmp_path / "out")
 
@@ -47,7 +47,8 @@ def test_with_no_cluster_it_runs_here_and_scores_the_same(smoke_run, tmp_path, m
     file = write_rows(tmp_path / "questions.jsonl", [vars(q) | {"data_source": "all"} for q in validation])
     monkeypatch.setattr("deepcontrol.cluster.connection.is_absent", lambda: True)
     monkeypatch.delattr("deepcontrol.cluster.connection.connect")
-    here = deepcontrol.evaluate(smoke_run.path, [file], ["device=cpu"], out=tmp_path / "out").results["mean"]
+    overrides = ["device=cpu", "dtype=float32"]
+    here = deepcontrol.evaluate(smoke_run.path, [file], overrides, out=tmp_path / "out").results["mean"]
     assert here["f1"]["value"] == pytest.approx(on_cluster["validation_f1"])
     assert here["tokens"] == pytest.approx(on_cluster["validation_tokens"])
 

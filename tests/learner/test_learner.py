@@ -198,13 +198,31 @@ def test_a_guided_action_is_imitated_if_its_episode_went_well(tiny_model, reward
     settings = LearnerSettings("grpo", lr=1e-3, entropy=0, weight_decay=0)
     learner = Learner(Settings(tiny_model, learner=settings), Ranks())
     episode = make_trajectory([("search", 2, 0.0), ("search", 2, 0.0, "stop"), ("answer", 3, reward)])
-    episode.turns[-1].complied, episode.reward = True, reward
+    episode.turns[-1].complied, episode.success = True, reward
     pack = Pack([Sample.of(episode, retold=True)], torch.device("cpu"))
     before = learner.policy.network(pack, 1.0).logprobs
     metrics = learner.step([episode])
     change = (learner.policy.network(pack, 1.0).logprobs - before)[2:]
     assert (change > 0).all() if is_taught else (change == 0).all()
     assert metrics["logprob_gap"] == pytest.approx((before[:2] + 6).abs().mean().item(), rel=1e-4)
+
+
+def test_groups_with_equal_rewards_get_no_pass_and_the_gradient_is_the_same(tiny_model):
+    rewards = {0: [1.0, 0.1], 1: [0.5, 0.5], 2: [0.1, 0.1]}
+    batch = [
+        make_trajectory([("search", 3, 0.0), ("answer", 2, reward)], group=group, seed=2 * group + index)
+        for group, own in rewards.items()
+        for index, reward in enumerate(own)
+    ]
+
+    def step(entropy):
+        settings = LearnerSettings("grpo", kl=0, entropy=entropy)
+        learner, passed = Learner(Settings(tiny_model, learner=settings), Ranks()), []
+        learner.policy.network.register_forward_pre_hook(lambda _, inputs: passed.extend(inputs[0].samples))
+        return learner.step(batch)["grad_norm"], len(passed)
+
+    (lean, few), (plain, every) = step(entropy=0), step(entropy=1e-12)
+    assert (few, every) == (2, 6) and lean == pytest.approx(plain, rel=1e-4) and lean > 0
 
 
 def test_an_infinite_gradient_or_an_empty_batch_changes_nothing(tiny_model):
