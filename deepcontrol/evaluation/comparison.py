@@ -114,6 +114,7 @@ def compare_evaluations(rows: Predictions, named: Mapping[Evaluation, str]) -> d
                 "seeds": [named[each] for each in system],
                 "datasets": {dataset: describe(system, [keys]) for dataset, keys in datasets.items()},
                 "mean": describe(system, list(datasets.values())),
+                "pooled": describe(system, [[key for keys in datasets.values() for key in keys]]),
             }
             for system, label in zip(systems, labels, strict=True)
         ],

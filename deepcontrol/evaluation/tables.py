@@ -51,10 +51,12 @@ def comparison_table(comparison: dict[str, Any]) -> Table:
 
 
 def parts(results: dict[str, Any]) -> Iterator[tuple[str, dict[str, Any]]]:
-    """The data sets and, if there are several, their mean."""
+    """Yields the data sets and, if there are several, their mean. A comparison also pools their questions."""
     yield from results["datasets"].items()
     if len(results["datasets"]) > 1:
         yield "Mean", results["mean"]
+        if "pooled" in results:
+            yield "Pooled", results["pooled"]
 
 
 def as_text(table: Table) -> str:

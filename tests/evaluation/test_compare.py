@@ -12,6 +12,7 @@ from deepcontrol.evaluation.statistics import estimate, mean_estimate, paired_di
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import UserError
+from tests.evaluation.scripted import QUESTIONS
 from tests.evaluation.recorded import make_run
 from tests.evaluation.scripted import QUESTIONS, TOWNS
 
@@ -124,3 +125,9 @@ def test_cut_predictions_are_refused_by_name(evaluated, tmp_path):
     file.write_text("".join(file.read_text().splitlines(keepends=True)[:2]))
     with pytest.raises(UserError, match=r"b/predictions\.jsonl"):
         deepcontrol.compare(runs)
+
+
+def test_pooling_weighs_each_question_and_the_mean_each_data_set(evaluated):
+    rows = [row | {"data_source": "small" if "Ada" in row["question"] else "large"} for row in QUESTIONS]
+    ours = deepcontrol.compare([evaluated("base", [], rows), evaluated("ours", ["Ada"], rows)])["systems"][1]
+    assert (ours["mean"]["em"], ours["pooled"]["em_difference"]["value"]) == (0.5, 0.25)
