@@ -1,12 +1,14 @@
 """A whole run, from settings to an exported model."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from deepcontrol import stopping
 from deepcontrol.cluster import connection
+from deepcontrol.cluster.hosts import require_gpu_toolchain
 from deepcontrol.console import say, warn
 from deepcontrol.runs.checkpoints import Checkpoints
 from deepcontrol.runs.folder import RunFolder
@@ -35,7 +37,7 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
     connection.prepare_environment()
     folder = RunFolder(out)
     settings = _from_anywhere(settings)
-    with folder.claim(settings) as (settings, checkpoints):
+    with _on_sound_gpus(settings), folder.claim(settings) as (settings, checkpoints):
         if not folder.has_learnt:
             forget_outdated(settings, folder.inputs)
         inputs = prepare_inputs(settings, folder.inputs)
@@ -55,6 +57,15 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
             say(f"Stopped. The same command {then}.")
             raise
     return folder
+
+
+@contextmanager
+def _on_sound_gpus(settings: Settings) -> Iterator[None]:
+    """Checks the GPU machines before anything slow. A cluster is joined for that, and stays joined."""
+    with nullcontext() if settings.device == "cpu" or connection.is_absent() else connection.connect():
+        if settings.device != "cpu":
+            require_gpu_toolchain()
+        yield
 
 
 def _check_stored(folder: RunFolder, checkpoints: Checkpoints, settings: Settings) -> None:
