@@ -62,9 +62,14 @@ class RolloutActor:
         self._worker = self._worker or self._start()
         return self._worker
 
-    async def run(self, request: Request, weights: list[ray.ObjectRef]) -> Trajectory:
-        """`weights` is wrapped in a list so that Ray fetches it only if a restart has left us behind."""
+    async def run(self, request: Request, weights: list[ray.ObjectRef]) -> Trajectory | None:
+        """`weights` is wrapped in a list so that Ray fetches it only if a restart has left us behind.
+
+        Returns None if it has, and there are no weights.
+        """
         if request.version != self.worker.version:
+            if not weights:
+                return None
             await self.load(weights)
         with _restart_with_the_engine():
             return await self.worker.run(request)

@@ -108,19 +108,23 @@ class Teacher(Guide):
         if not self.searches:
             return Action("answer", self.chat.plain(self.question.golden_answers[0]))
         if not episode.steps:
-            return Action("search", self.chat.plain(self.question.question))
+            return self._search(self.question.question)
         if ids := self._to_expand(episode):
             return Action("expand", ids=ids)
         if not self.satisfied:
             for hit in await self._leads():
-                is_new = all(hit.title != step.query for step in episode.steps)
+                is_new = all(self._search(hit.title).argument != step.query for step in episode.steps)
                 if is_new and self._is_named(hit.title):
-                    return Action("search", self.chat.plain(hit.title))
+                    return self._search(hit.title)
         answers = self.question.golden_answers
         seen = [
             answer for answer in answers if any(contains_answer(item.text, [answer]) for item in self.read)
         ]
         return Action("answer", self.chat.plain((seen or answers)[0]))
+
+    def _search(self, text: str) -> Action:
+        """Leaves out quotation marks, which a small model would forget to escape in a tool call."""
+        return Action("search", self.chat.plain(text).replace('"', ""))
 
     def _to_expand(self, episode: Episode) -> tuple[int, ...]:
         if self.satisfied:

@@ -78,7 +78,10 @@ async def measure(
     warm_up = await roll_out(engine, [replace(script, turns=script.turns[:1]) for script in scripts[:2]])
     batch: list[Trajectory] = []
     for name in names:
+        if workload.ON_GPU:  # Every kind of pass must have been compiled.
+            warm_up = await roll_out(None, scripts)
         make_learner(name, settings, ranks).step(warm_up)
+        gc.collect()
         learner = make_learner(name, settings, ranks)
         start = time.perf_counter()
         if engine:

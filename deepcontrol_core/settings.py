@@ -233,6 +233,7 @@ class LearnerSettings(Section):
     recompute: bool | None = setting(
         None, "Recompute activations, for a third more time. By default only in as many layers as must."
     )
+    compile: bool = setting(True, "Run the layers through torch.compile, on a GPU in bfloat16.")
     offload: bool = setting(False, "Keep weights, gradients and the optimiser in the machine's own memory.")
 
 

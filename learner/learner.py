@@ -14,7 +14,7 @@ from deepcontrol_core.records import Trajectory, Weights
 from deepcontrol_core.settings import Settings
 from learner import lora
 from learner.memory import plan_memory, room_here
-from learner.networks import Critic, Policy, load_language_model, recomputing
+from learner.networks import Critic, Policy, compile_layers, load_language_model, recomputing, wants_compiling
 from learner.packing import Pack
 from learner.ppo import MiniBatch, PolicyStep
 from learner.ranks import Ranks, assign, transformer_layers, whole
@@ -40,6 +40,10 @@ class Learner:
         self.trainables = {"policy": self.policy}
         if is_ppo and s.critic == "separate":
             self.trainables["critic"] = Trainable(Critic(self._trainable_model()), s.critic_lr, s, ranks)
+        if wants_compiling(settings):
+            for network in [*(each.network for each in self.trainables.values()), self.reference]:
+                if network:
+                    compile_layers(network)
 
     def step(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
         """Learns from episodes whose turns have their rewards."""
@@ -159,7 +163,9 @@ class Learner:
         """The plan allows for the largest pack that could come, and these may need less."""
         if not self.memory.recomputed:
             return
-        tokens = int(-self.ranks.least(-max(sum(pack.lengths) for batch in batches for pack in batch.packs)))
+        tokens = int(
+            -self.ranks.least(-max(pack.tokens.numel() for batch in batches for pack in batch.packs))
+        )
         s = self.settings
         sized = replace(
             s,

@@ -1,5 +1,6 @@
 """The policy and the critic: any transformers model, run on packs and read at sampled positions only."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -8,8 +9,10 @@ from torch.utils.checkpoint import checkpoint
 from transformers import AttentionInterface, AutoModelForCausalLM
 from transformers.utils.logging import disable_progress_bar
 
+from deepcontrol_core.settings import Settings
+from learner.attention import packed_attention
 from learner.losses import logprobs_and_entropy
-from learner.packing import Pack, packed_attention
+from learner.packing import Pack
 from learner.ranks import transformer_layers
 
 AttentionInterface.register("deepcontrol_packed", packed_attention)
@@ -41,6 +44,21 @@ def recomputing(model: Any, count: int) -> Any:
     return model
 
 
+def wants_compiling(settings: Settings) -> bool:
+    return settings.learner.compile and (settings.device, settings.dtype) == ("cuda", "bfloat16")
+
+
+def compile_layers(network: nn.Module) -> None:
+    """Fuses the work between matrix products. Layers of one kind share their code, for packs of any size."""
+    torch._dynamo.config.recompile_limit = 64  # Each network needs a few versions, and all count together.
+    for layer in transformer_layers(network):
+        for part in layer.children():
+            if all(parameter.dim() <= 2 for parameter in part.parameters()):  # Experts' shapes vary.
+                part.compile(dynamic=True)
+    if isinstance(network, Policy):
+        network.softmax = torch.compile(logprobs_and_entropy, dynamic=True)
+
+
 def value_head(model: Any) -> nn.Linear:
     head = nn.Linear(model.config.hidden_size, 1)
     for parameter in head.parameters():
@@ -52,7 +70,7 @@ def _inputs(pack: Pack) -> dict[str, Any]:
     return {
         "input_ids": pack.tokens,
         "position_ids": pack.positions,
-        "lengths": pack.lengths,
+        "segments": pack.segments,
         "use_cache": False,
     }
 
@@ -70,13 +88,14 @@ class Policy(nn.Module):
         super().__init__()
         self.model = model
         self.head = value_head(model) if with_values else None
+        self.softmax: Callable[..., tuple[Tensor, Tensor]] = logprobs_and_entropy
 
     def forward(self, pack: Pack, temperature: float) -> Output:
         result = self.model(
             **_inputs(pack), logits_to_keep=pack.predictors, output_hidden_states=self.head is not None
         )
         chunks = [
-            checkpoint(logprobs_and_entropy, rows, targets, temperature, use_reentrant=False)
+            checkpoint(self.softmax, rows, targets, temperature, use_reentrant=False)
             for rows, targets in zip(
                 result.logits[0].split(SOFTMAX_ROWS), pack.targets.split(SOFTMAX_ROWS), strict=True
             )

@@ -13,6 +13,7 @@ from actors.engines.transfer import Parcel
 from deepcontrol_core.errors import UserError
 
 CPU_CACHE_GIB = 2
+SEQUENCES = 512  # at once, on a GPU
 
 
 class VllmEngine(Engine):
@@ -28,9 +29,9 @@ class VllmEngine(Engine):
         tuning: dict[str, Any] = {"enforce_eager": True, "block_size": 32}
         if options.device == "cuda":  # outside its own server, vLLM falls back to small batches
             tuning = {
-                "gpu_memory_utilization": _gpu_share(options),
+                **_gpu_memory(options),
                 "enable_sleep_mode": options.sleeps,
-                "max_num_seqs": 512,
+                "max_num_seqs": SEQUENCES,
                 "max_num_batched_tokens": 8192,
             }
         self.asleep = False
@@ -129,7 +130,8 @@ class VllmEngine(Engine):
         return results[-1]
 
 
-def _gpu_share(options: EngineOptions) -> float:
+def _gpu_memory(options: EngineOptions) -> dict[str, float]:
+    from transformers import AutoConfig
     from vllm.platforms import current_platform
 
     total = current_platform.get_device_total_memory()
@@ -138,7 +140,13 @@ def _gpu_share(options: EngineOptions) -> float:
             f"The learner keeps {options.reserved / 1e9:.0f} of this GPU's {total / 1e9:.0f} GB, which "
             "leaves vLLM nothing. Set learner.lora=16 or learner.offload=true, or add GPUs."
         )
-    return share
+    config = AutoConfig.from_pretrained(options.model)
+    token = 2 * config.num_hidden_layers * config.hidden_size * 4  # keys and values, at their widest
+    # A tiny model would fill its share with millions of blocks, which take a minute to set up.
+    enough = SEQUENCES * options.max_tokens * token
+    return {"gpu_memory_utilization": share} | (
+        {"kv_cache_memory_bytes": enough} if enough < share * total / 10 else {}
+    )
 
 
 class WeightLoader:

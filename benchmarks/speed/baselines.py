@@ -1,4 +1,4 @@
-"""PPO as other trainers run it: five passes, activation recomputation, and logits at every position."""
+"""PPO as other trainers run it: five passes, and logits at every position. It has our kernels."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
@@ -13,8 +13,10 @@ from deepcontrol_core.records import Trajectory
 from deepcontrol_core.settings import Settings
 from learner import losses
 from learner.advantages import moments, sample_gae, whiten
+from learner.attention import Segments
 from learner.linear import speed_up_training
-from learner.networks import Critic
+from learner.memory import plan_memory, room_here
+from learner.networks import Critic, compile_layers, recomputing, wants_compiling
 from learner.packing import plan_packs
 from learner.ranks import Ranks
 from learner.samples import Sample
@@ -34,7 +36,7 @@ class Rows:
         else:
             tokens, starts = torch.cat(rows)[None], np.cumsum([0, *lengths[:-1]])
             positions = torch.cat([torch.arange(length) for length in lengths])[None]
-            self.inputs |= {"position_ids": positions.to(device), "lengths": [0, *lengths]}
+            self.inputs |= {"position_ids": positions.to(device), "segments": Segments([0, *lengths], device)}
         self.inputs["input_ids"] = tokens.to(device)
         self.predictors = np.concatenate(
             [s.positions - 1 + at for s, at in zip(samples, starts, strict=True)]
@@ -46,18 +48,25 @@ class Rows:
 
 class BaselineLearner:
     def __init__(self, settings: Settings, ranks: Ranks, padded: bool, stock_kernels: bool) -> None:
+        """Its passes are as large as ours, and it recomputes as many layers."""
         self.settings, self.ranks, self.padded = settings.learner, ranks, padded
-        self.pack_tokens = 16384 if ranks.device.type == "cuda" else 4096  # a CPU gains nothing from more
+        memory = plan_memory(settings, 1, room_here(settings, 1))
+        self.pack_tokens = memory.pack_tokens
+        compiles = wants_compiling(settings) and not stock_kernels
+        self.softmax = losses.logprobs_and_entropy
+        if compiles:
+            self.softmax = torch.compile(self.softmax, dynamic=True)
 
         def load(dtype: torch.dtype) -> Any:
             attention = "sdpa" if padded else "deepcontrol_packed"
             model = AutoModelForCausalLM.from_pretrained(
                 settings.model, dtype=dtype, attn_implementation=attention
             )
-            model.gradient_checkpointing_enable({"use_reentrant": False})
+            if compiles:
+                compile_layers(model)
             if not stock_kernels:
                 speed_up_training(model, ranks.device, ranks.dtype)
-            return model.train().to(ranks.device)
+            return recomputing(model, memory.recomputed).to(ranks.device)
 
         self.model, self.reference = load(torch.float32), load(ranks.dtype)
         self.critic = Critic(load(torch.float32)).to(ranks.device)
@@ -112,7 +121,7 @@ class BaselineLearner:
     def _logprobs(self, model: Any, rows: Rows) -> tuple[Tensor, Tensor]:
         with self.ranks.autocast():
             logits = model(**rows.inputs).logits.flatten(0, 1)[rows.predictors]
-        return losses.logprobs_and_entropy(logits, rows.gather(lambda s: s.tokens[s.positions]).long(), 1.0)
+        return self.softmax(logits, rows.gather(lambda s: s.tokens[s.positions]).long(), 1.0)
 
     def _values(self, rows: Rows) -> Tensor:
         with self.ranks.autocast():

@@ -105,7 +105,9 @@ async def roll_out(
 
 def random_model(folder: str, phrases: Sequence[str] = (), **changes: int) -> str:
     shape: dict[str, Any] = {name: sizes[ON_GPU] for name, sizes in SHAPES.items()}
-    write_tiny_model(Path(folder), [], 0, "qwen2", phrases, initializer_range=0.02, **shape | changes)
+    with torch.device("cuda" if ON_GPU else "cpu"):
+        write_tiny_model(Path(folder), [], 0, "qwen2", phrases, initializer_range=0.02, **shape | changes)
+    torch.cuda.empty_cache()
     return folder
 
 

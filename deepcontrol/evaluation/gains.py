@@ -45,7 +45,6 @@ class Gains:
     warm_start: Gain | None = None
     rl: Gain | None = None
     questions: int = 0
-    datasets: int = 0
     reason: str = ""  # why there is no total
 
     @property
@@ -58,8 +57,7 @@ class Gains:
 
     @property
     def basis(self) -> str:
-        weights = f" Each of the {self.datasets} data sets weighs the same." if self.datasets > 1 else ""
-        return f"Paired on {self.questions:,} validation questions, greedy and unguided.{weights}"
+        return f"Paired on {self.questions:,} validation questions, greedy and unguided."
 
     @property
     def parts(self) -> dict[str, Gain]:
@@ -83,7 +81,8 @@ def training_gains(run: RunFolder) -> Gains:
         return Gains(reason=str(error))
     if not (datasets := shared_questions(list(rows.values()))):
         return Gains(reason="Its validations before and after training share no question.")
-    scores = {stage: score_arrays([rows[stage]], datasets.values(), "em") for stage in stages}
+    pooled = [key for keys in datasets.values() for key in keys]  # as `validation_em` pools them
+    scores = {stage: score_arrays([rows[stage]], [pooled], "em") for stage in stages}
 
     def gain(start: str, end: str) -> Gain:
         before, after = scores[start], scores[end]
@@ -93,8 +92,7 @@ def training_gains(run: RunFolder) -> Gains:
         total=gain(BASE, last),
         warm_start=gain(BASE, WARM_START) if WARM_START in stages else None,
         rl=gain(stages[-2], last) if last != WARM_START else None,
-        questions=sum(map(len, datasets.values())),
-        datasets=len(datasets),
+        questions=len(pooled),
     )
 
 

@@ -32,7 +32,7 @@ MAY_CHANGE = (
     *("rollout.engine", "rollout.workers", "rollout.concurrency", "rollout.gpu_memory"),
     *("rollout.deterministic", "rollout.colocate", "rollout.tensor_parallel", "rollout.sync"),
     *("control.replicas", "control.monitor"),
-    *("learner.ranks", "learner.pack_tokens", "learner.recompute", "learner.offload"),
+    *("learner.ranks", "learner.pack_tokens", "learner.recompute", "learner.compile", "learner.offload"),
     *("train.steps", "train.checkpoint_every", "train.keep", "train.storage", "train.validate_every"),
     *("train.deadline", "train.patience", "train.stop_on_collapse", "train.minutes"),
     *("reward.deadline", "protocol.tool_deadline"),

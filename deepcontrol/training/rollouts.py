@@ -48,6 +48,7 @@ class Rollouts:
         job.actors += self.workers
         self.version = 0
         self._weights: list[ray.ObjectRef] = []
+        self._store: Callable[[], ray.ObjectRef] | None = None
         self._busy = [0] * layout.workers
         self._capacity = layout.settings.rollout.concurrency
         self._freed = asyncio.Condition()
@@ -55,11 +56,14 @@ class Rollouts:
     async def ready(self) -> None:
         await self._on_all("starting", lambda worker: worker.load.remote([]))
 
-    async def publish(self, version: int, weights: list[ray.ObjectRef], delivered: bool = False) -> None:
+    async def publish(self, version: int, weights: list[ray.ObjectRef]) -> None:
         """Returns when every worker has loaded and verified the weights. Adapters follow their base."""
-        if not delivered:
-            await self._on_all("loading weights", lambda worker: worker.load.remote(weights))
-        self.version, self._weights = version, weights
+        await self._on_all("loading weights", lambda worker: worker.load.remote(weights))
+        self.version, self._weights, self._store = version, weights, None
+
+    def note_delivered(self, version: int, store: Callable[[], ray.ObjectRef]) -> None:
+        """`store` puts these weights in the object store, once, if a replaced worker needs them."""
+        self.version, self._weights, self._store = version, [], store
 
     async def deliver(self, header: Weights, parcels: Sequence[Any]) -> None:
         """Gives each worker its parcel of the weights that are about to be published."""
@@ -73,7 +77,7 @@ class Rollouts:
         self, requests: Sequence[Request], done: Callable[[Trajectory], None] = lambda trajectory: None
     ) -> list[Trajectory]:
         """One trajectory for each request, in order. `done` sees each as it finishes."""
-        return await self._spread(requests, lambda worker, r: worker.run.remote(r, self._weights), done)
+        return await self._spread(requests, self._run_one, done)
 
     async def run_patiently(
         self,
@@ -102,8 +106,23 @@ class Rollouts:
 
     async def demonstrate(self, requests: Sequence[Request]) -> list[Trajectory]:
         """Scripted episodes, for those requests where the teacher finds the evidence."""
-        results = await self._spread(requests, lambda worker, r: worker.demonstrate.remote(r), lambda _: None)
+        results = await self._spread(
+            requests, lambda i, r: self._episode(i, "demonstrate", r), lambda _: None
+        )
         return [trajectory for trajectory in results if trajectory]
+
+    async def _run_one(self, index: int, request: Request) -> Trajectory:
+        trajectory = await self._episode(index, "run", request, self._weights)
+        if trajectory is None and self._store:
+            self._weights = [self._store()]
+            trajectory = await self._episode(index, "run", request, self._weights)
+        if trajectory is None:
+            raise TrainingError(f"Rollout worker {index} lacks weights {request.version}; none are stored.")
+        return trajectory
+
+    async def _episode(self, index: int, method: str, *arguments: Any) -> Trajectory | None:
+        call = getattr(self.workers[index], method).remote(*arguments)
+        return await self.job.call(f"Rollout worker {index}: an episode", call)
 
     async def _on_all(self, phase: str, call: Callable[[Any], Any]) -> None:
         calls = (self.job.call(f"Rollout worker {i}: {phase}", call(w)) for i, w in enumerate(self.workers))
@@ -113,9 +132,7 @@ class Rollouts:
         """A group goes whole to the least busy worker, whose prefix cache then serves all of it."""
 
         async def episode(index: int, request: Request) -> Any:
-            result = await self.job.call(
-                f"Rollout worker {index}: an episode", call(self.workers[index], request)
-            )
+            result = await call(index, request)
             done(result)
             async with self._freed:
                 self._busy[index] -= 1

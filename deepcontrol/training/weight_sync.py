@@ -3,6 +3,7 @@
 import asyncio
 import secrets
 from dataclasses import replace
+from functools import cache, partial
 from typing import TYPE_CHECKING
 
 import ray
@@ -29,7 +30,7 @@ class WeightSync:
         """Returns when every worker has verified the weights.
 
         A worker that is replaced later takes them from the object store. After a direct transfer, that
-        copy is made while the workers run.
+        copy is made only then, unless the learner is about to move on to the next version.
         """
         if self._takes_adapters and await self.rollouts.job.call(
             "The learner: publishing", self.learner.call("has_plain_adapters")
@@ -46,8 +47,13 @@ class WeightSync:
             except (TrainingError, ray.exceptions.RayError) as error:
                 warn(f"Weights go through the object store from now on, as the direct way failed: {error}")
                 self.direct = False
-        stored = self.learner.stored("weights", version, self.probe)
-        await self.rollouts.publish(version, [stored], delivered=self.direct)
+        store = cache(partial(self.learner.stored, "weights", version, self.probe))
+        if not self.direct:
+            await self.rollouts.publish(version, [store()])
+            return
+        if self.layout.settings.train.max_staleness:
+            store()
+        self.rollouts.note_delivered(version, store)
 
     async def _transfer(self, version: int) -> None:
         from actors.engines.transfer import Broadcast, Shared

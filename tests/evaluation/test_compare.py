@@ -12,7 +12,6 @@ from deepcontrol.evaluation.statistics import estimate, mean_estimate, paired_di
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import UserError
-from tests.evaluation.scripted import QUESTIONS
 from tests.evaluation.recorded import make_run
 from tests.evaluation.scripted import QUESTIONS, TOWNS
 

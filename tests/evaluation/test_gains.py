@@ -10,7 +10,12 @@ def validated(folder, stages, count=40):
     """Returns a run whose stages each answered the questions with these numbers."""
     for stage, known in stages.items():
         rows = [
-            {"question": f"Q{n}?", "golden_answers": ["a"], "data_source": "quiz", "em": float(n in known)}
+            {
+                "question": f"Q{n}?",
+                "golden_answers": ["a"],
+                "data_source": "ab"[n < 9],
+                "em": float(n in known),
+            }
             for n in range(count)
         ]
         write_rows(folder / "validations" / f"{stage}.jsonl", rows[::-1] if stage == "base" else rows)

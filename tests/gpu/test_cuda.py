@@ -7,8 +7,10 @@ import pytest
 import torch
 
 from deepcontrol_core.settings import LearnerSettings, Settings
+from learner.attention import Segments, in_one_call, part_by_part
 from learner.learner import Learner
 from learner.ranks import Ranks
+from retrieval_service.rankers.torch_search import TorchSearch
 from tests.support import make_batch
 
 GPUS = torch.cuda.device_count()
@@ -25,10 +27,22 @@ def test_a_step_equals_the_cpus(tiny_model, options, dtype, tolerance):
         assert metrics[name] == pytest.approx(expected[name], rel=tolerance)
 
 
-def test_exact_search_equals_numpys():
-    pytest.importorskip("faiss")
-    from retrieval_service.rankers.gpu import TorchSearch
+@pytest.mark.parametrize("window", [None, 40])
+@pytest.mark.parametrize("lengths", [[70, 33, 200, 1], [0, 150, 9], [1]], ids=str)
+def test_flash_attention_equals_the_plain_loop(lengths, window):
+    torch.manual_seed(0)
+    shapes = [(1, heads, sum(lengths), 64) for heads in (6, 2, 2)]
+    tensors, results = [torch.randn(shape).bfloat16() for shape in shapes], []
+    weights = torch.randn(shapes[0]).transpose(1, 2)
+    for attend, device, dtype in (part_by_part, "cpu", torch.float64), (in_one_call, "cuda", torch.bfloat16):
+        inputs = [tensor.to(device, dtype).requires_grad_() for tensor in tensors]
+        output = attend(*inputs, Segments(lengths, torch.device(device)), 0.1, window)
+        results.append([output, *torch.autograd.grad((output * weights.to(device)).sum(), inputs)])
+    for expected, actual in zip(*results, strict=True):
+        assert (actual.cpu() - expected).norm() <= 0.01 * expected.norm() + 1e-4
 
+
+def test_exact_search_equals_numpys():
     vectors = np.random.default_rng(0).standard_normal((50_000, 64), np.float32)
     vectors /= np.linalg.norm(vectors, axis=1, keepdims=True)
     scores, rows = TorchSearch(vectors, [f"cuda:{gpu}" for gpu in range(GPUS)])(vectors[:32], 5)

@@ -102,7 +102,7 @@ VARIANTS = {
 @pytest.mark.parametrize("variant", VARIANTS)
 @pytest.mark.parametrize("family", SHAPES)
 def test_packed_gradients_equal_plain_ones(tmp_path, monkeypatch, family, variant):
-    monkeypatch.setattr("learner.packing.QUERY_BLOCK", 7)
+    monkeypatch.setattr("learner.attention.QUERY_BLOCK", 7)
     monkeypatch.setattr("learner.networks.SOFTMAX_ROWS", 5)
     model = make_model(tmp_path, family, **SHAPES[family])
     s = LearnerSettings(lr=0.1, mini_batch=3, epochs=2, lam=0.9, imitation=0, **VARIANTS[variant])
@@ -140,7 +140,7 @@ def test_packed_gradients_equal_plain_ones(tmp_path, monkeypatch, family, varian
 def test_packed_values_equal_unpacked_ones_and_the_prompt_is_computed_once(tiny_model):
     learner, samples = Learner(Settings(tiny_model), Ranks()), [Sample.of(t) for t in make_batch()]
     pack = Pack(samples, torch.device("cpu"))
-    assert pack.lengths[0] == 12
+    assert pack.segments.lengths[0] == 12
     assert pack.tokens.shape[1] == sum(len(sample.tokens) - 13 for sample in samples) + 12
     plain = AutoModelForCausalLM.from_pretrained(tiny_model)
     for sample, packed in pack.scatter(learner.policy.network(pack, 1.0)[0]).items():
@@ -163,7 +163,7 @@ def test_every_episode_is_in_one_pack_within_the_limit():
         packs = plan_packs(samples, limit, ranks)
         assert len(packs) % ranks == 0
         assert sorted(id(sample) for pack in packs for sample in pack) == sorted(map(id, samples))
-        assert all(len(pack) < 2 or sum(Pack(pack, torch.device("cpu")).lengths) <= limit for pack in packs)
+        assert all(len(pack) < 2 or Pack(pack, torch.device("cpu")).tokens.numel() <= limit for pack in packs)
 
 
 def state(learner):

@@ -15,7 +15,7 @@ from retrieval_service.client import open_local
 from retrieval_service.index import build_vectors as encode
 from retrieval_service.index.build import build_index, corpus_changed
 from retrieval_service.index.manifest import IndexOptions, Manifest, read_manifest
-from retrieval_service.rankers import bm25, gpu, nearest
+from retrieval_service.rankers import bm25, nearest, torch_search
 from retrieval_service.rankers.dense import PROBE_TEXT
 from retrieval_service.rankers.encoders import HashedWords
 from retrieval_service.rankers.hardware import Hardware, check_memory
@@ -217,15 +217,15 @@ def test_an_index_larger_than_memory_is_refused_with_what_would_fit(corpus, make
 
 
 def test_half_precision_search_in_shards_finds_the_exact_neighbours(monkeypatch):
-    monkeypatch.setattr(gpu, "BLOCK", 1024)
-    monkeypatch.setattr(gpu, "RESCORED", 50)
+    monkeypatch.setattr(torch_search, "BLOCK", 1024)
+    monkeypatch.setattr(torch_search, "RESCORED", 50)
     vectors = np.random.default_rng(0).standard_normal((5001, 32), np.float32)
     faiss.normalize_L2(vectors)
-    scores, found = gpu.TorchSearch(vectors, ["cpu", "cpu"])(vectors[-9:], 3)
+    scores, found = torch_search.TorchSearch(vectors, ["cpu", "cpu"])(vectors[-9:], 3)
     expected = faiss.knn(vectors[-9:], vectors, 3, faiss.METRIC_INNER_PRODUCT)
     np.testing.assert_allclose(scores, expected[0], atol=1e-3)
     np.testing.assert_array_equal(found, expected[1])
-    assert sorted(gpu.TorchSearch(vectors[:2], ["cpu"] * 3)(vectors[:1], 5)[1][0]) == [0, 1]
+    assert sorted(torch_search.TorchSearch(vectors[:2], ["cpu"] * 3)(vectors[:1], 5)[1][0]) == [0, 1]
 
 
 @pytest.fixture
