@@ -48,9 +48,10 @@ class LearnerRank:
         if meeting:
             on_gpu = "cuda:nccl,cpu:gloo" if settings.learner.offload else "nccl"
             backend = on_gpu if settings.device == "cuda" else "gloo"
-            # Another rank may still be copying the model.
-            store = dist.TCPStore(*meeting, timeout=timedelta(seconds=settings.train.deadline))
-            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks)
+            # Another rank may still be copying the model or, later, handing over a checkpoint.
+            timeout = timedelta(seconds=settings.train.deadline)
+            store = dist.TCPStore(*meeting, timeout=timeout)
+            dist.init_process_group(backend, store=store, rank=rank, world_size=ranks, timeout=timeout)
         self.learner = Learner(settings, Ranks(settings.device, settings.dtype))
 
     def call(self, method: str, *arguments: Any) -> Any:

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from transformers import AutoConfig
 
 from deepcontrol_core.records import Trajectory, Weights
 from deepcontrol_core.settings import Settings
@@ -100,7 +101,8 @@ class Learner:
 
     def weights(self, version: int, probe: list[int]) -> Weights:
         """Only rank 0 keeps the shards."""
-        return replace(self.describe(version, probe), shards=list(self._shards(self.tensors())))
+        shards = list(self._shards(self.tensors()))
+        return replace(self.describe(version, probe), shards=shards)
 
     def has_plain_adapters(self) -> bool:
         """Whether the policy is LoRA on linear layers alone, which an engine can run without merging."""
@@ -156,8 +158,13 @@ class Learner:
         if self.reference and (rank := self.settings.learner.lora):
             model = lora.with_adapter(self.reference.model, rank)
         else:
-            model = load_language_model(self.settings.model, torch.float32)
+            model = load_language_model(self.settings.model, self._stored_dtype())
         return recomputing(model, self.memory.recomputed)
+
+    def _stored_dtype(self) -> torch.dtype:
+        """Weights that are loaded as they are stored stay mapped, so a machine's ranks share one copy."""
+        stored = AutoConfig.from_pretrained(self.settings.model).dtype
+        return stored if stored == self.ranks.dtype else torch.float32
 
     def _recompute_for(self, batches: Sequence[MiniBatch]) -> None:
         """The plan allows for the largest pack that could come, and these may need less."""

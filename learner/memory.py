@@ -1,6 +1,7 @@
 """How much memory a learner rank needs, from the model's config alone, and the passes that fit in it."""
 
 from dataclasses import dataclass
+from typing import Any
 
 import psutil
 import torch
@@ -14,7 +15,7 @@ SAMPLED_SHARE = 0.25  # of a pack's tokens; about an eighth is usual
 PACK_SIZES = (16384, 8192, 4096, 2048, 1024)  # beyond the first, sharing the prompt saves nothing more
 CPU_PACK = 4096  # larger tensors come fresh from the kernel each time, which costs more than sharing saves
 USABLE = {"cuda": 0.85, "cpu": 0.4}  # on a CPU, the engine and the retriever need theirs
-USUAL_GPU = 80e9  # assumed by a driver that has none
+USUAL_GPU = 80e9  # assumed until a machine with a GPU has started
 
 
 @dataclass(frozen=True)
@@ -34,14 +35,34 @@ class Memory:
     def total(self) -> float:
         return self.state + self.activations
 
+    @property
+    def leaves_engine_room(self) -> bool:
+        return self.resident + self.engine <= self.room
 
-def room_here(settings: Settings, ranks: int) -> float:
-    """The bytes that one rank may use on this machine."""
+
+def room_here(settings: Settings, ranks: int, gpu: float | None = None) -> float:
+    """Returns the bytes that one rank may use on this machine, or on a GPU of the given size."""
     if settings.device != "cuda":
         return USABLE["cpu"] * psutil.virtual_memory().total / ranks
-    total = torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else USUAL_GPU
+    total = gpu or (
+        torch.cuda.get_device_properties(0).total_memory if torch.cuda.is_available() else USUAL_GPU
+    )
     stays_awake = settings.rollout.colocate and settings.train.max_staleness
     return total * (USABLE["cuda"] - ((settings.rollout.gpu_memory or 0) if stays_awake else 0))
+
+
+def _layer_bytes(model: Any, width: int) -> float:
+    """Returns what one layer keeps of one token for the backward pass. `width` is a number's bytes."""
+    config, hidden = model.config, model.config.hidden_size
+    heads, key_heads = config.num_attention_heads, getattr(config, "num_key_value_heads", None)
+    head = getattr(config, "head_dim", None) or hidden // heads
+    queries, keys = heads * head, (key_heads or heads) * head
+    inner = getattr(config, "intermediate_size", 4 * hidden)
+    if experts := getattr(config, "num_experts_per_tok", 0):
+        inner = max(inner, experts * (getattr(config, "moe_intermediate_size", inner) + hidden))
+    normalises_heads = any(name.endswith(".q_norm") for name, _ in model.named_modules())
+    norms = 16 * hidden + (4 + width) * (queries + keys) * normalises_heads
+    return norms + width * (4 * hidden + 4 * queries + 4 * inner)
 
 
 def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
@@ -68,7 +89,7 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
         elif width == 2:
             working += width * parameters
 
-    layer = 16 * hidden + width * (8 * hidden + 4 * getattr(config, "intermediate_size", 4 * hidden))
+    layer = _layer_bytes(model, width)
     if width == 2 and settings.device == "cpu":  # Short contexts keep their attention weights.
         layer += config.num_attention_heads * min(settings.protocol.episode_tokens, PLAIN_ATTENTION_KEYS)
 
@@ -87,7 +108,7 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
     return Memory(
         pack,
         recomputed,
-        kept + width * parameters,
+        kept + width * parameters * (settings.rollout.sync != "store"),  # CUDA IPC shares a whole copy.
         1.25 * width * parameters,
         kept + working,
         activations(pack, recomputed),

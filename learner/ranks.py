@@ -27,7 +27,7 @@ class Ranks:
         """LoRA's networks share their base, which FSDP cannot shard, so each rank has all of it."""
         speed_up_training(network, self.device, self.dtype)
         if settings.lora or (self.count == 1 and not settings.offload):
-            return network.to(self.device)
+            return _with_master_weights(network.to(self.device))
         from torch.distributed.fsdp import CPUOffloadPolicy, MixedPrecisionPolicy, OffloadPolicy, fully_shard
 
         mesh = dist.init_device_mesh(self.device.type, (self.count,))
@@ -35,7 +35,11 @@ class Ranks:
         offload = CPUOffloadPolicy(self.device.type == "cuda") if settings.offload else OffloadPolicy()
         for module in [*transformer_layers(network), network]:
             fully_shard(
-                module, mesh=mesh, mp_policy=precision, offload_policy=offload, reshard_after_forward=True
+                _with_master_weights(module),
+                mesh=mesh,
+                mp_policy=precision,
+                offload_policy=offload,
+                reshard_after_forward=True,
             )
         return network
 
@@ -60,6 +64,14 @@ class Ranks:
         tensor = torch.tensor(values, device=self.device)
         dist.all_reduce(tensor, operation)
         return tensor.cpu().numpy()
+
+
+def _with_master_weights[Network: nn.Module](network: Network) -> Network:
+    """Turns the trained weights to float32, in place."""
+    for parameter in network.parameters():
+        if parameter.requires_grad and parameter.dtype != torch.float32:
+            parameter.data = parameter.data.float()
+    return network
 
 
 def transformer_layers(network: nn.Module) -> list[Any]:

@@ -81,6 +81,13 @@ def require_gpu_toolchain() -> None:
             raise UserError(f"On {host.address}: {' '.join(problems)} To do without GPUs, set device=cpu.")
 
 
+def smallest_gpu() -> float | None:
+    """Returns the bytes of the smallest GPU that is running and may be trained on, if any."""
+    return min(
+        (gpu.memory for host in survey(only_gpus=True) for gpu in host.gpus if gpu.memory), default=None
+    )
+
+
 def survey(only_gpus: bool = False) -> list[Host]:
     """Returns the facts about each running machine of the cluster or, with no cluster, about this one."""
     if connection.is_absent():

@@ -45,19 +45,11 @@ def judge_host(host: Host, first: Host, settings: Settings) -> Iterator[Finding]
         yield verdict("GPU memory", detail, fix if gpu.free < share * gpu.memory else None, "warn")
 
 
-def judge_plan(settings: Settings, hosts: list[Host]) -> Iterator[Finding]:
+def judge_plan(settings: Settings) -> Iterator[Finding]:
     """Reads the model's config, and none of its weights."""
     layout, memory = layout_and_memory(settings)
     plan, _, warning = describe_layout(layout, memory).partition("\nWARNING: ")
-    sizes = [gpu.memory for host in hosts if host.offers_gpus for gpu in host.gpus if gpu.memory]
-    if not warning and layout.settings.device == "cuda" and sizes and (least := min(sizes)) < memory.room:
-        fix = (
-            f"The plan counts on {memory.room / 1e9:.0f} GB, but the smallest GPU has {least / 1e9:.0f}. "
-            "Run `doctor` on that machine for its own plan. learner.lora=16 needs less memory."
-        )
-        yield verdict("memory plan", plan, fix, "fail" if memory.state > least else "warn")
-    else:
-        yield verdict("memory plan", plan, warning or None)
+    yield verdict("memory plan", plan, warning or None)
 
     train = settings.train
     if "://" not in (train.storage or ""):

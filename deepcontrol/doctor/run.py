@@ -44,7 +44,7 @@ def _check(settings: Settings, plans_memory: bool, hosts: list[Host], findings: 
         if plans_memory:
             planned = replace(settings, model=tiny.model) if settings.model == "tiny" else settings
             try:
-                findings += judge_plan(planned, hosts)
+                findings += judge_plan(planned)
             except Exception as error:
                 fix = "Check the model's name, and that the layout fits the GPUs: see `deepcontrol check`."
                 findings.append(failure("memory plan", error, fix))

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING
 from urllib.parse import urlsplit
 
 from deepcontrol.cluster import connection
+from deepcontrol.cluster.hosts import smallest_gpu
 from deepcontrol.cluster.layout import Layout, cluster_layout
 from deepcontrol.training.answerable import explain_misses, finds_answer
 from deepcontrol.training.inputs import Inputs, prepare_inputs
@@ -87,7 +88,18 @@ def layout_and_memory(settings: Settings) -> tuple[Layout, Memory]:
     from learner.memory import plan_memory, room_here
 
     layout = cluster_layout(settings)
-    memory = plan_memory(layout.settings, layout.ranks, room_here(layout.settings, layout.ranks))
+    gpu = smallest_gpu() if layout.settings.device == "cuda" else None
+    room = room_here(layout.settings, layout.ranks, gpu)
+    memory = plan_memory(layout.settings, layout.ranks, room)
+    if layout.engine.sleeps and not memory.leaves_engine_room and settings.rollout.sync == "auto":
+        slower = replace(layout.settings, rollout=replace(layout.settings.rollout, sync="store"))
+        layout, memory = replace(layout, settings=slower), plan_memory(slower, layout.ranks, room)
+    least = max(memory.state, (memory.resident + memory.engine) * layout.engine.sleeps)
+    if gpu and least > gpu:
+        raise UserError(
+            f"{settings.model} needs at least {least / 1e9:.0f} GB on each GPU, but the smallest has "
+            f"{gpu / 1e9:.0f}. {_ways_to_fit(settings)}"
+        )
     if layout.engine.sleeps and not settings.rollout.gpu_memory:
         layout = replace(layout, engine=replace(layout.engine, reserved=memory.resident))
     return layout, memory
@@ -102,12 +114,15 @@ def describe_layout(layout: Layout, memory: Memory) -> str:
         f"{memory.activations / 1e9:.1f} of activations for {memory.pack_tokens:,} tokens with "
         f"{memory.recomputed} layer(s) recomputed. A checkpoint takes {memory.checkpoint / 1e9:.1f} GB."
     )
-    if max(memory.total, (memory.resident + memory.engine) * layout.engine.sleeps) > memory.room:
-        text += (
-            f"\nWARNING: a rank can count on only {memory.room / 1e9:.0f} GB. Set learner.lora=16, "
-            "learner.critic=shared or, on GPUs, learner.offload=true; or add GPUs."
-        )
+    if memory.total > memory.room or (layout.engine.sleeps and not memory.leaves_engine_room):
+        text += f"\nWARNING: a rank can count on only {memory.room / 1e9:.0f} GB. {_ways_to_fit(settings)}"
     return text
+
+
+def _ways_to_fit(settings: Settings) -> str:
+    if settings.learner.lora:  # Every rank holds the whole model, so more GPUs alone would not help.
+        return "Set rollout.colocate=false on two GPUs or more, or take a smaller model."
+    return "Set learner.lora=16, learner.critic=shared or, on GPUs, learner.offload=true; or add GPUs."
 
 
 async def describe_data(inputs: Inputs, retriever: Retriever, sample: int) -> list[str]:

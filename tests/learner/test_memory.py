@@ -1,11 +1,17 @@
 import pytest
-from transformers import Qwen2Config
+import torch
+from transformers import AutoModelForCausalLM, Qwen2Config
 
+from deepcontrol.cluster.layout import plan_layout
+from deepcontrol.training import check
 from deepcontrol_core.config import load_settings
+from deepcontrol_core.errors import UserError
 from learner.learner import Learner
-from learner.memory import plan_memory
+from learner.memory import _layer_bytes, plan_memory
+from learner.packing import Pack
 from learner.ranks import Ranks, transformer_layers
-from tests.support import make_trajectory
+from learner.samples import Sample
+from tests.support import make_model, make_trajectory
 
 ROOM = 0.85 * 80e9
 
@@ -40,6 +46,54 @@ def test_only_what_memory_forces_is_recomputed(plan):
     assert 0 < tight.recomputed < tighter.recomputed and tight.pack_tokens == 8192
     fixed = plan(8, "learner.pack_tokens=6000", "learner.recompute=false", room=50e9)
     assert (fixed.pack_tokens, fixed.recomputed) == (6000, 0)
+
+
+def test_the_plan_is_made_for_the_clusters_gpus(plan, tmp_path, monkeypatch):
+    def planned(gpus, size, *overrides):
+        monkeypatch.setattr(check, "cluster_layout", lambda settings: plan_layout(settings, gpus, 8))
+        monkeypatch.setattr(check, "smallest_gpu", lambda: size)
+        layout, memory = check.layout_and_memory(load_settings(None, [f"model={tmp_path}", *overrides]))
+        assert "WARNING" not in check.describe_layout(layout, memory)
+        assert 0.85 * size - layout.engine.reserved > 16e9  # vLLM's share holds the weights.
+        return layout.settings.rollout.sync
+
+    assert planned(1, 85e9, "learner.lora=32") == "direct"
+    assert planned(4, 48e9, "learner.lora=32") == "store"
+    assert planned(5, 85e9) == "store"
+    with pytest.raises(UserError, match=r"at least 2\d\d GB on each GPU.*learner.lora=16"):
+        planned(1, 85e9)
+    with pytest.raises(UserError, match=r"smallest has 24\. Set rollout\.colocate=false"):
+        planned(2, 24e9, "learner.lora=32")
+
+
+@pytest.mark.parametrize("family", ["qwen2", "qwen3"])
+def test_a_layers_estimate_is_near_what_it_keeps(tmp_path, family):
+    def kept(layers):
+        shape = {"num_hidden_layers": layers, "head_dim": 64, "num_attention_heads": 4}
+        settings = load_settings(None, [f"model={make_model(tmp_path / str(layers), family, **shape)}"])
+        learner, sizes = Learner(settings, Ranks()), {}
+        weights = {weight.untyped_storage().data_ptr() for weight in learner.model.parameters()}
+
+        def note(tensor):
+            sizes[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+            return tensor
+
+        pack = Pack([Sample.of(make_trajectory([("answer", 1, 1.0)], [5] * 200))], torch.device("cpu"))
+        with torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+            _ = learner.policy.network(pack, 1.0)
+        return sum(size for at, size in sizes.items() if at not in weights) / 200, learner.model
+
+    (one, _), (two, model) = kept(1), kept(2)
+    assert _layer_bytes(model, 4) == pytest.approx(two - one, rel=0.1)
+
+
+def test_weights_that_are_stored_in_bfloat16_train_in_float32(tiny_model, tmp_path):
+    AutoModelForCausalLM.from_pretrained(tiny_model, dtype="bfloat16").save_pretrained(tmp_path)
+    learner = Learner(load_settings(None, [f"model={tmp_path}"]), Ranks("cpu", "bfloat16"))
+    trained = [weight for each in learner.trainables.values() for weight in each.parameters.values()]
+    assert {weight.dtype for weight in trained} == {torch.float32}
+    assert learner.model.lm_head.weight is learner.model.get_input_embeddings().weight
+    assert learner.step([make_trajectory([("answer", 2, 1.0)])])["grad_norm"] > 0
 
 
 def test_a_cpu_keeps_its_packs_small_unless_told(plan):

@@ -91,7 +91,7 @@ def test_a_model_that_is_too_large_fails_the_plan(ray_cluster, tmp_path):
     from transformers import LlamaConfig
 
     LlamaConfig(hidden_size=2**17, intermediate_size=2**19, num_hidden_layers=8).save_pretrained(tmp_path)
-    plan, disk = judge_plan(load_settings(None, [f"model={tmp_path}", "device=cpu"]), [])
+    plan, disk = judge_plan(load_settings(None, [f"model={tmp_path}", "device=cpu"]))
     assert (plan.status, disk.status) == ("fail", "warn") and "learner.lora" in plan.fix
 
 
@@ -100,9 +100,12 @@ def test_a_plan_for_a_larger_gpu_than_the_cluster_has_does_not_pass(tiny_model, 
 
     monkeypatch.setattr(machines, "running_machines", lambda: [machines.Machine(8, 1, 1)])
     settings = load_settings(None, [f"model={tiny_model}"])
-    for memory, status in ((1e12, "pass"), (1e9, "warn"), (1e5, "fail")):
-        host = replace(HEALTHY, gpus=[Gpu("L4", "580.1", memory, memory)])
-        assert next(judge_plan(settings, [host])).status == status
+    host = replace(HEALTHY, gpus=[Gpu("H100", "580.1", 1e12, 1e12)])
+    monkeypatch.setattr("deepcontrol.cluster.hosts.survey", lambda only_gpus: [host])
+    assert next(judge_plan(settings)).status == "pass"
+    host = replace(HEALTHY, gpus=[*host.gpus, Gpu("L4", "580.1", 1e5, 1e5)])
+    with pytest.raises(UserError, match="but the smallest has"):
+        next(judge_plan(settings))
 
 
 @pytest.mark.parametrize(
