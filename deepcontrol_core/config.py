@@ -184,9 +184,8 @@ class _Loader(yaml.SafeLoader):
         return super().construct_mapping(node, deep)
 
 
-_Loader.add_constructor(
-    "tag:yaml.org,2002:timestamp", _Loader.construct_yaml_str
-)  # No setting is a date object.
+# No setting is a date object.
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_yaml_str(node))
 
 
 def _parse(text: str | bytes, origin: str) -> Any:

@@ -14,7 +14,7 @@ def attach_adapters(model: nn.Module, tensors: Iterable[tuple[str, Tensor]]) -> 
     parts, handles = dict(tensors), []
     for name in sorted({name.rpartition(".")[0] for name in parts}):
         layer = model.get_submodule(name)
-        down, up = (parts[f"{name}.{part}"].to(layer.weight) for part in ("down", "up"))
+        down, up = (parts[f"{name}.{part}"].to(layer.get_parameter("weight")) for part in ("down", "up"))
         handles.append(layer.register_forward_hook(partial(_adapted, down, up)))
     return handles
 

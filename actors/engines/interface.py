@@ -60,7 +60,6 @@ class Engine(Protocol):
 
     async def load_adapters(self, parcel: Parcel) -> None:
         """As `load`, for LoRA adapters beside its weights. Only the transformers engine is sent any."""
-        raise NotImplementedError
 
     async def sleep(self) -> None:
         """Gives up what memory it can, until the next `load`."""

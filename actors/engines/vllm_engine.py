@@ -101,6 +101,9 @@ class VllmEngine(Engine):
         if await self.llm.reset_prefix_cache() is False:
             raise RuntimeError("vLLM kept its prefix cache, which was computed with the old weights.")
 
+    async def load_adapters(self, parcel: Parcel) -> None:
+        raise ValueError("vLLM takes merged weights, not adapters.")
+
     async def sleep(self) -> None:
         if not self.asleep:
             with self._watching():

@@ -1,6 +1,6 @@
 """How an agent writes its actions and gets their results: the model's own tool calls, or the paper's tags."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from actors.formats.interface import Format
 from actors.formats.native import NativeFormat, NoToolCallsError
@@ -10,7 +10,7 @@ from actors.tools.interface import Tool
 from deepcontrol_core.extensions import load_function
 from deepcontrol_core.settings import ProtocolSettings
 
-BUILT_IN = {"native": NativeFormat, "tags": TagFormat}
+BUILT_IN: dict[str, Callable[..., Format]] = {"native": NativeFormat, "tags": TagFormat}
 
 
 def load_format(template: ChatTemplate, tools: Mapping[str, Tool], protocol: ProtocolSettings) -> Format:

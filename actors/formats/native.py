@@ -69,8 +69,8 @@ class NativeFormat:
         prompt = given.prompt or PROMPTS.get(protocol.kind, _AGENT)
         self.protocol = replace(protocol, format="native", templates=replace(given, prompt=prompt, **wording))
         self.schemas = [schema_of(tool) for tool in tools.values()]
-        self.markup = (*CALL_TAGS, "<tool_response>", "</tool_response>")
-        self.stop_strings = CALL_TAGS[1:] if tools else ()
+        self.markup: tuple[str, ...] = (*CALL_TAGS, "<tool_response>", "</tool_response>")
+        self.stop_strings: tuple[str, ...] = CALL_TAGS[1:] if tools else ()
         self._turn_end = re.compile("|".join(map(re.escape, template.turn_ends)))
         self._tool_frame = cache(self._tool_frame)  # type: ignore[method-assign]
         self._response_template = self._choose_response_template() if tools else None

@@ -24,7 +24,7 @@ def create_api(corpus: Path, vectors: Path) -> FastAPI:
 
     @api.post("/retrieve")
     async def retrieve(body: Retrieve) -> dict[str, Any]:
-        texts = [f"query: {query}" for query in body.queries]
+        texts = [f"query: {query}" for query in body.queries or ()]
         tokens = tokenizer(texts, padding=True, truncation=True, max_length=256, return_tensors="pt")
         with torch.inference_mode():
             pooled = (model(**tokens).last_hidden_state * tokens["attention_mask"][..., None]).sum(dim=1)
