@@ -185,7 +185,7 @@ class _Loader(yaml.SafeLoader):
 
 
 # No setting is a date object.
-_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda loader, node: loader.construct_yaml_str(node))
+_Loader.add_constructor("tag:yaml.org,2002:timestamp", lambda _, node: node.value)
 
 
 def _parse(text: str | bytes, origin: str) -> Any:

@@ -12,16 +12,15 @@ from deepcontrol_core.settings import RewardSettings
 from deepcontrol_core.strict_scores import strict_em, strict_f1
 from learner.unguided import without_guidance
 
-STRICT = {"strict_f1": strict_f1, "strict_em": strict_em}
-PUBLISHED = {"f1": f1, "em": exact_match}
+ANSWER_SCORES = {"f1": f1, "em": exact_match, "strict_em": strict_em}
 MOSTLY_RIGHT = 0.5  # An answer that scores no more than this is not worth imitating.
 
 
 def score(trajectory: Trajectory, settings: RewardSettings) -> float:
     question = trajectory.request.question
-    if settings.score in STRICT:
-        return STRICT[settings.score](trajectory.answer, question.golden_answers, question.question)
-    return PUBLISHED[settings.score](trajectory.answer, question.golden_answers)
+    if settings.score == "strict_f1":  # It also reads the question, for the options of a choice.
+        return strict_f1(trajectory.answer, question.golden_answers, question.question)
+    return ANSWER_SCORES[settings.score](trajectory.answer, question.golden_answers)
 
 
 def base(trajectory: Trajectory, settings: RewardSettings) -> float:

@@ -5,7 +5,7 @@ import pytest
 from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.records import Question, SearchStep
 from deepcontrol_core.settings import RewardSettings
-from learner.reward import assign_rewards
+from learner.reward import assign_rewards, score
 from learner.samples import Sample
 from tests.support import make_trajectory
 
@@ -85,3 +85,11 @@ def test_retold_tokens_earn_what_they_would_unguided_and_a_wrong_answer_is_not_i
     assign_rewards(guided, RewardSettings(), retold=True)
     assert guided.reward == episode(["search"], ["answer"], answer=answer).reward
     assert Sample.of(guided, retold=True).imitation.max() == imitated
+
+
+@pytest.mark.parametrize("name", ["strict_f1", "strict_em", "f1", "em"])
+def test_every_score_pays_the_right_answer_alone(name):
+    episode = make_trajectory([("answer", 1, 0.0)])
+    for answer, expected in ("Tolvik", 1), ("Amber", 0):
+        episode.turns[0].argument = answer
+        assert score(episode, RewardSettings(score=name)) == expected
