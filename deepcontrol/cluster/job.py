@@ -4,39 +4,20 @@ import asyncio
 import hashlib
 import secrets
 import socket
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable
-from concurrent.futures import Future
+from collections.abc import AsyncIterator, Awaitable
 from contextlib import ExitStack, asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any
 
 import ray
 
+from deepcontrol.cluster.background import in_background
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.settings import RetrievalSettings
 from retrieval_service import client
 
 REMOVAL_SECONDS = 10
-
-
-def in_background(work: Callable[[], object]) -> asyncio.Future[object]:
-    """Works as `asyncio.to_thread`, but neither the event loop nor the interpreter waits for it to end.
-
-    Serve's calls block, cannot be cancelled, and may never return once their cluster is gone.
-    """
-    outcome: Future[object] = Future()
-    outcome.set_running_or_notify_cancel()
-
-    def run() -> None:
-        try:
-            outcome.set_result(work())
-        except BaseException as error:
-            outcome.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return asyncio.wrap_future(outcome)
 
 
 class Job:

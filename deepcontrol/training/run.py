@@ -62,7 +62,7 @@ def train(settings: Settings, out: Path, script: Script = warm_start_and_fit) ->
 @contextmanager
 def _on_sound_gpus(settings: Settings) -> Iterator[None]:
     """Checks the GPU machines before anything slow. A cluster is joined for that, and stays joined."""
-    with nullcontext() if settings.device == "cpu" or connection.is_absent() else connection.connect():
+    with nullcontext() if settings.device == "cpu" or connection.is_private() else connection.connect():
         if settings.device != "cpu":
             require_gpu_toolchain()
         yield

@@ -1,5 +1,6 @@
 """What Ctrl-C and SIGTERM do to a command, whatever it is doing."""
 
+import asyncio
 import signal
 import subprocess
 import sys
@@ -76,6 +77,27 @@ def test_a_command_that_is_stuck_is_ended_with_its_children():
         process.terminate()
         # The pipe closes only when the child has ended too.
         assert "Stopped by force" in process.communicate(timeout=10)[1] and process.returncode == 130
+
+
+def test_a_serve_call_that_outlives_its_cluster_starts_no_other(monkeypatch):
+    import ray
+    from ray import serve
+
+    from deepcontrol.cluster import background
+
+    starts = []
+    monkeypatch.setattr(ray, "init", lambda **options: starts.append(options))
+    monkeypatch.setattr(ray, "is_initialized", lambda: False)
+    monkeypatch.setattr("ray.serve.context._global_client", None)
+    monkeypatch.setattr(background, "_guard_ray_init", background._guard_ray_init.__wrapped__)
+
+    async def call():
+        await background.in_background(serve.status)
+
+    with pytest.raises(RuntimeError, match="has ended"):
+        asyncio.run(call())
+    ray.init(address="mine")
+    assert starts == [{"address": "mine"}]
 
 
 def test_a_signal_while_the_actors_start_ends_the_command_and_leaves_nothing(tmp_path):
