@@ -153,7 +153,8 @@ def test_overlapped_grpo_on_several_actors_learns_too(ray_cluster, tmp_path, cap
 def test_lora_learns_too_and_its_exports_are_merged(demo, tmp_path):
     # LoRA cannot teach random embeddings the format, so it starts where PPO did.
     start = f"model={demo[0].warm_start}", "warm_start.epochs=1", "warm_start.lr=1e-4"
-    run = train(smoke(*LEARNING, *start, "learner.lora=32", "learner.lr=4e-3"), tmp_path / "run")
+    lora = "learner.lora=32", "learner.lr=2e-3", "learner.critic_lr=1e-4", "learner.mini_batch=8"
+    run = train(smoke(*LEARNING, *start, *lora), tmp_path / "run")
     assert reward_gain(run) > 0.15
     _, info = AutoModelForCausalLM.from_pretrained(run.model, output_loading_info=True)
     assert not info["missing_keys"] and not info["unexpected_keys"]
