@@ -73,7 +73,9 @@ class Steering(Guide):
         has_room = episode.room > needed
         interventions = sum(turn.overruled for turn in episode.turns)
         turns_left = episode.turns_left if has_room else 0
-        situation = Situation(action, episode.steps, turns_left, interventions)
+        situation = Situation(
+            action, episode.steps, turns_left, interventions, episode.request.question, episode.turns
+        )
         verdict = await self.controller.review(situation)
         for step, *scores in zip(episode.steps, verdict.effectiveness, verdict.utility, strict=True):
             step.effectiveness, step.utility = scores

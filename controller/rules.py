@@ -3,8 +3,9 @@
 from collections.abc import Mapping, Sequence
 
 from controller.utility import utility
-from deepcontrol_core.control import Candidate, Situation
+from deepcontrol_core.control import Candidate, Rule, Situation
 from deepcontrol_core.evidence import next_to_open
+from deepcontrol_core.extensions import Extension
 from deepcontrol_core.records import Guidance, SearchStep
 from deepcontrol_core.settings import ControlSettings
 
@@ -12,13 +13,40 @@ TURNS_TO_RECOVER = 3  # search, expand, answer
 
 
 def extent(situation: Situation, utilities: Sequence[float], settings: ControlSettings) -> Guidance | None:
-    if not settings.extent or situation.interventions >= settings.max_interventions:
+    """Returns the guidance of the first rule that gives any, while the episode has room to obey it."""
+    if (
+        not settings.extent
+        or situation.action not in ("search", "answer")
+        or situation.turns_left < 1
+        or situation.interventions >= settings.max_interventions
+    ):
         return None
-    if situation.action == "search" and should_stop(situation, utilities, settings):
-        return Guidance("stop")
-    if situation.action == "answer" and should_continue(situation, utilities, settings):
-        return Guidance("continue")
-    return None
+    return next(filter(None, (ask(name, situation, utilities, settings) for name in settings.rules)), None)
+
+
+def ask(
+    name: str, situation: Situation, utilities: Sequence[float], settings: ControlSettings
+) -> Guidance | None:
+    """Returns the guidance of one built-in or user's rule."""
+    rule = Extension.load("control.rules", name, RULES)
+    if (guidance := rule(situation, utilities, settings)) is None:
+        return None
+    if not isinstance(guidance, Guidance) or guidance.kind not in ("stop", "continue"):
+        raise rule.error(f'returned {guidance!r}. Return Guidance("stop"), Guidance("continue") or None.')
+    return guidance
+
+
+def stop(situation: Situation, utilities: Sequence[float], settings: ControlSettings) -> Guidance | None:
+    is_due = situation.action == "search" and should_stop(situation, utilities, settings)
+    return Guidance("stop") if is_due else None
+
+
+def resume(situation: Situation, utilities: Sequence[float], settings: ControlSettings) -> Guidance | None:
+    is_due = situation.action == "answer" and should_continue(situation, utilities, settings)
+    return Guidance("continue") if is_due else None
+
+
+RULES: dict[str, Rule] = {"stop": stop, "continue": resume}
 
 
 def should_stop(situation: Situation, utilities: Sequence[float], settings: ControlSettings) -> bool:

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from controller.interpolation import value_at
 from deepcontrol_core.records import Mode
 from deepcontrol_core.settings import ControlSettings
 
@@ -18,9 +19,11 @@ class Schedule:
         """The share of controlled episodes at a step, counted from 1."""
         values = self.settings.schedule
         if self.settings.ramp:
-            return float(np.interp(step, np.linspace(1, self.horizon, len(values)), values))
+            points = [(index * (self.horizon - 1), value) for index, value in enumerate(values)]
+            return value_at(points, (step - 1) * (len(values) - 1))
         # A step belongs to the part that it ends in, so even a short run finishes on the last value.
-        return values[min((step * len(values) - 1) // self.horizon, len(values) - 1)]
+        points = [(edge * self.horizon, value) for i, value in enumerate(values) for edge in (i, i + 1)]
+        return value_at(points, step * len(values) - 1)
 
     def mode(self, step: int, question: int) -> Mode:
         control, monitor = np.random.default_rng([self.seed, step, question]).random(2)

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from statistics import fmean
 
-from controller import rules
+from controller import rules, signals
 from controller.bridges import is_bridge
 from controller.utility import effectiveness, novelty, utility
 from deepcontrol_core.control import Assessment, Candidate, Situation, Verdict
@@ -46,7 +46,7 @@ class UtilityController:
         return rules.resolution(candidates, numbers, shown, self.settings)
 
     async def review(self, situation: Situation) -> Verdict:
-        utilities = [utility(step.novelty or 0.0, step.gain, self.settings) for step in situation.steps]
+        utilities = signals.measure(situation, self.settings)
         return Verdict(
             [effectiveness(step.gain, self.settings) for step in situation.steps],
             utilities,

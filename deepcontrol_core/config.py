@@ -14,11 +14,11 @@ from pydantic import TypeAdapter, ValidationError
 
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.protocol import ACTIONS
-from deepcontrol_core.settings import LearnerSettings, Settings
+from deepcontrol_core.settings import SCHEDULED, LearnerSettings, Settings
 
 ADAPTER = TypeAdapter(Settings)
 LORA_RATES = {"learner.lr": 1e-5, "learner.critic_lr": 1e-4}
-ARGUMENTS = "protocol.template_arguments"
+MAPPINGS = ("protocol.template_arguments", "learner.schedules")  # An override may set one key of these.
 # How runs of release 0.1.0 went by default, where that differs from now. Its configs lack some of these.
 FIRST_DEFAULTS = {
     "data.hold_out": 0.0,
@@ -78,8 +78,11 @@ def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[st
         origins[key] = "The command line"
 
     values |= {key: default for key, default in _derived_defaults(values).items() if values.get(key) is None}
-    for key in [key for key in values if key.startswith(f"{ARGUMENTS}.")]:
-        values[ARGUMENTS] = {**values.get(ARGUMENTS, {}), key.removeprefix(f"{ARGUMENTS}."): values.pop(key)}
+    for mapping in MAPPINGS:
+        for key in [key for key in values if key.startswith(f"{mapping}.")]:
+            if isinstance(others := values.get(mapping, {}), dict):
+                values[mapping] = others | {key.removeprefix(f"{mapping}."): values.pop(key)}
+                origins.setdefault(mapping, origins[key])
     nested: dict[str, Any] = {}
     for key, value in values.items():
         if key not in TYPES:
@@ -99,7 +102,8 @@ def _validated(values: dict[str, Any], path: Path | None, overrides: Sequence[st
         lines = []
         for error in invalid.errors():
             key = ".".join(part for part in error["loc"] if isinstance(part, str))
-            lines.append(f"{origins[key]}: {key} is {error['input']!r}. {error['msg']}.")
+            origin = next(origins[k] for k in (key, *MAPPINGS) if k in origins and key.startswith(k))
+            lines.append(f"{origin}: {key} is {error['input']!r}. {error['msg']}.")
         raise UserError("\n".join(lines)) from None
     if conflicts := list(_conflicts(settings)):
         raise UserError("\n".join(f"{path or 'Settings'}: {conflict}" for conflict in conflicts))
@@ -158,7 +162,7 @@ def reference() -> str:
             if (most := field.metadata.get("le", 0)) > 1:
                 meaning += f" At most {most}."
             lines.append(
-                f"| `{key}` | `{json.dumps({} if key == ARGUMENTS else field.default)}` | {meaning} |"
+                f"| `{key}` | `{json.dumps({} if key in MAPPINGS else field.default)}` | {meaning} |"
             )
     return "\n".join(lines) + "\n"
 
@@ -239,8 +243,7 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         yield "control.gain_ceiling must be above control.gain_floor."
     if control.extent and control.stop_below is None and control.stop_gold_above is None:
         yield "Set control.stop_gold_above or control.stop_below, or every search would be stopped."
-    if settings.learner.algorithm == "grpo" and settings.train.samples < 2:
-        yield "GRPO compares episodes of one question. Set train.samples to 2 or more."
+    yield from _learner_conflicts(settings)
     if settings.learner.lora and settings.learner.offload:
         yield "learner.offload is for full training: LoRA's optimiser is small. Turn one of them off."
     if settings.rollout.colocate and settings.rollout.tensor_parallel > 1:
@@ -273,3 +276,25 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         template = getattr(settings.protocol.templates, name)
         if template is not None and f"{{{required}}}" not in template:
             yield f"protocol.templates.{name} must contain {{{required}}}."
+
+
+def _learner_conflicts(settings: Settings) -> Iterator[str]:
+    s = settings.learner
+    if s.algorithm == "grpo" and settings.train.samples < 2:
+        yield "GRPO compares episodes of one question. Set train.samples to 2 or more."
+    if s.algorithm == "grpo" and s.advantage == "gae":
+        yield "learner.advantage=gae needs a critic. Set learner.algorithm=ppo."
+    if s.algorithm == "ppo" and s.advantage in ("grpo", "dr_grpo"):
+        yield f"learner.advantage={s.advantage} has no use for a critic. Set learner.algorithm=grpo."
+    if s.algorithm == "ppo" and settings.train.refill:
+        yield "train.refill replaces groups with equal rewards, from which PPO still learns. Set it to 0."
+    for name, points in s.schedules.items():
+        key, shares = f"learner.schedules.{name}", [share for share, _ in points]
+        if name not in SCHEDULED:
+            yield f"{key} cannot be scheduled. Choose from {', '.join(SCHEDULED)}."
+        elif not getattr(s, name):
+            yield f"{key} multiplies learner.{name}, so set that above 0."
+        if len(shares) < 2 or shares[0] != 0 or shares[-1] > 1 or shares != sorted(shares):
+            yield f"{key} needs two or more points, whose shares of the run rise from 0 to at most 1."
+        if any(factor < 0 for _, factor in points):
+            yield f"{key} has a negative factor. Each must be 0 or more."

@@ -1,11 +1,14 @@
 """How a rollout worker talks to the controller, which keeps no state: each call brings what it needs."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
 from deepcontrol_core.evidence import Passage
-from deepcontrol_core.records import ActionKind, Guidance, SearchStep
+from deepcontrol_core.records import ActionKind, Guidance, Question, SearchStep, Turn
+from deepcontrol_core.settings import ControlSettings
+
+NO_QUESTION = Question("", "", ())
 
 
 @dataclass(frozen=True)
@@ -33,6 +36,14 @@ class Situation:
     steps: Sequence[SearchStep]  # all finished, each with its novelty, gain and gold score
     turns_left: int  # after this one
     interventions: int
+    question: Question = NO_QUESTION
+    turns: Sequence[Turn] = ()  # the last one holds the action, which has not run yet
+
+
+# A signal returns what each of the situation's steps was worth.
+type Signal = Callable[[Situation, ControlSettings], Sequence[float]]
+# A rule is also given the signal's values. It returns guidance that overrules the action, or None.
+type Rule = Callable[[Situation, Sequence[float], ControlSettings], Guidance | None]
 
 
 @dataclass(frozen=True)

@@ -15,3 +15,7 @@ class RetrievalError(Exception):
 
 class TrainingError(Exception):
     """The run cannot go on safely; the command line exits 1."""
+
+
+class ExtensionError(TrainingError):
+    """A function that a setting names raised, or returned something unusable. The actors are still sound."""

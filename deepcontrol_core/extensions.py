@@ -5,12 +5,16 @@ import inspect
 import pkgutil
 import sys
 import threading
-from collections.abc import Callable
+import traceback
+from collections.abc import Callable, Mapping
 from concurrent.futures import Future
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from deepcontrol_core.errors import UserError
+import numpy as np
+
+from deepcontrol_core.errors import ExtensionError, UserError
 
 
 def load_function(name: str, setting: str) -> Callable[..., Any]:
@@ -19,11 +23,58 @@ def load_function(name: str, setting: str) -> Callable[..., Any]:
         sys.path.append(here)
     try:
         function = pkgutil.resolve_name(name)
-    except (ImportError, AttributeError, ValueError, SyntaxError) as error:
+    except (Exception, SystemExit) as error:  # Importing a module runs it, so anything may be raised.
         raise UserError(f"{setting}: cannot load {name} ({error}). Write module:name.") from None
     if not callable(function):
         raise UserError(f"{setting}: {name} is not a function. Write module:name.")
     return function
+
+
+@dataclass(frozen=True)
+class Extension[Result]:
+    """A built-in or a user's function, whose failures name the setting that chose it."""
+
+    setting: str
+    name: str
+    function: Callable[..., Result]
+
+    @classmethod
+    def load(
+        cls, setting: str, name: str, built_in: Mapping[str, Callable[..., Result]]
+    ) -> Extension[Result]:
+        if name not in built_in and ":" not in name:
+            raise UserError(f"{setting} is {name!r}. Write one of {', '.join(built_in)}, or module:name.")
+        return cls(setting, name, built_in.get(name) or load_function(name, setting))
+
+    @property
+    def is_built_in(self) -> bool:
+        return ":" not in self.name
+
+    def __call__(self, *arguments: Any) -> Result:
+        try:
+            return self.function(*arguments)
+        except (Exception, SystemExit) as error:
+            if self.is_built_in:
+                raise
+            frames = traceback.extract_tb(error.__traceback__)[1:]
+            place = f" at {frames[0].filename}:{frames[0].lineno}" if frames else ""
+            raise self.error(f"raised {type(error).__name__}{place} ({error}).") from None
+
+    def error(self, problem: str) -> ExtensionError:
+        return ExtensionError(f"{self.setting}: {self.name} {problem}")
+
+    def numbers(self, result: Any, count: int, unit: str) -> np.ndarray:
+        """Returns a result as an array, if it has `count` finite numbers, one for each `unit`."""
+        wanted = f"Return one finite number for each {unit}."
+        try:
+            array = np.asarray(result, np.float64)
+        except TypeError, ValueError, RuntimeError:
+            raise self.error(f"returned a {type(result).__name__} that is not numbers. {wanted}") from None
+        if array.shape != (count,):
+            raise self.error(f"returned the shape {array.shape} instead of ({count},). {wanted}")
+        if not np.isfinite(array).all():
+            raise self.error(f"returned NaN or infinity. {wanted}")
+        return array
 
 
 async def call_with_deadline(call: Callable[[], Any], seconds: float) -> Any:

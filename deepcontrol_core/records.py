@@ -39,6 +39,11 @@ class Guidance:
     kind: Literal["stop", "continue", "expand"]
     ids: tuple[int, ...] = ()  # for expand, as the agent knows them
 
+    @property
+    def overrules(self) -> bool:
+        """Whether the action that it replies to is refused."""
+        return self.kind != "expand"
+
 
 @dataclass(frozen=True)
 class Shown:
@@ -75,7 +80,7 @@ class Turn:
     @property
     def overruled(self) -> bool:
         """The controller stopped this search or refused this answer."""
-        return self.guidance is not None and self.guidance.kind != "expand"
+        return self.guidance is not None and self.guidance.overrules
 
 
 @dataclass

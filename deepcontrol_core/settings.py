@@ -6,6 +6,8 @@ These are plain dataclasses, so that the services need no pydantic; `config.py` 
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+SCHEDULED = ("lr", "critic_lr", "clip", "clip_high", "kl", "entropy", "imitation")  # of LearnerSettings
+
 
 def setting(default: Any, description: str, **bounds: float) -> Any:
     metadata = {"description": description, **bounds}
@@ -153,6 +155,14 @@ class ControlSettings(Section):
     )
     ramp: bool = setting(False, "Move linearly between the schedule's values.")
     monitor: float = setting(0.05, "The share of autonomous episodes that are scored anyway.", ge=0, le=1)
+    signal: str = setting(
+        "utility", "What each search step is worth to the rules: `utility`, or `module:name` of your own."
+    )
+    rules: tuple[str, ...] = setting(
+        ("stop", "continue"),
+        "The rules that may overrule a search or an answer, asked in order: `stop`, `continue`, or "
+        "`module:name` of your own.",
+    )
     rho: float = setting(0.3, "Novelty's weight in utility; effectiveness has the rest.", ge=0, le=1)
     neighbours: int = setting(1, "Nearest earlier passages that novelty averages over.", ge=1)
     calibrate: bool = setting(True, "Divide novelty by the corpus's background distance.")
@@ -203,6 +213,17 @@ class RewardSettings(Section):
 @dataclass(frozen=True)
 class LearnerSettings(Section):
     algorithm: Literal["ppo", "grpo"] = setting("ppo", "GRPO has no critic; it needs `train.samples` > 1.")
+    advantage: str = setting(
+        "auto",
+        "The advantage estimator: `gae`, `grpo`, `dr_grpo`, or `module:name` of your own. "
+        "`auto` is `gae` under PPO and `grpo` under GRPO.",
+    )
+    loss: str = setting("ppo", "The policy loss: `ppo`, `gspo`, `cispo`, or `module:name` of your own.")
+    average: Literal["token", "sequence", "constant"] = setting(
+        "token",
+        "The policy's loss is a mean over tokens, a mean of each episode's mean, or a mean of each "
+        "episode's sum over `protocol.episode_tokens`, as in Dr. GRPO.",
+    )
     ranks: int | None = setting(None, "FSDP2 ranks; by default one for each GPU that it has.", ge=1)
     lora: int = setting(0, "Train LoRA adapters of this rank over frozen weights; 0 trains them all.", ge=0)
     critic: Literal["separate", "shared"] = setting(
@@ -216,6 +237,7 @@ class LearnerSettings(Section):
     gamma: float = setting(1.0, "The discount, for each sampled token.", ge=0, le=1)
     lam: float = setting(1.0, "GAE's lambda.", ge=0, le=1)
     clip: float = setting(0.2, "How far the policy ratio may move from 1.", gt=0)
+    clip_high: float | None = setting(None, "How far it may rise above 1; by default, `clip`.", gt=0)
     value_clip: float = setting(0.5, "How far a value may move from the old one.", gt=0)
     kl: float = setting(0.05, "The weight of the KL to the reference; 0 loads no reference.", ge=0)
     entropy: float = setting(0.01, "The weight of the entropy bonus.", ge=0)
@@ -224,6 +246,11 @@ class LearnerSettings(Section):
         "The weight of imitating guided actions, in their episode retold without the guidance. "
         "0 trains on episodes as they were, as the paper does.",
         ge=0,
+    )
+    schedules: dict[str, tuple[tuple[float, float], ...]] = setting(  # noqa: RUF009
+        {},
+        "Multiplies settings over the run, between points of `[share of the run, factor]`, as in "
+        f"`{{lr: [[0, 1], [1, 0.1]]}}`. It takes {', '.join(SCHEDULED)}.",
     )
     max_engine_weight: float = setting(2.0, "Caps the learner-to-engine importance weight.", ge=1)
     max_grad_norm: float = setting(1.0, "Gradients are clipped to this norm.", gt=0)
@@ -257,6 +284,11 @@ class TrainSettings(Section):
     )
     questions: int = setting(512, "Questions a step. With `samples`, at most 100,000 episodes.", ge=1)
     samples: int = setting(1, "Episodes for each question.", ge=1)
+    refill: int = setting(
+        0,
+        "Under GRPO, the most extra rounds of rollout that replace a step's groups with equal rewards.",
+        ge=0,
+    )
     max_staleness: int = setting(0, "1 samples the next step's episodes while the learner works.", ge=0, le=1)
     checkpoint_every: int = setting(20, "Steps between checkpoints. The last step always has one.", ge=1)
     keep: int = setting(2, "Recent checkpoints to keep, beside the best.", ge=1)

@@ -46,13 +46,16 @@ class Learner:
                 if network:
                     compile_layers(network)
 
-    def step(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
-        """Learns from episodes whose turns have their rewards."""
+    def step(
+        self, trajectories: Sequence[Trajectory], scheduled: dict[str, Any] | None = None
+    ) -> dict[str, float]:
+        """Learns from episodes whose turns have their rewards, with this step's `scheduled` settings."""
         s, temperature = self.settings.learner, self.settings.rollout.temperature
         samples = [Sample.of(trajectory, s.imitation > 0) for trajectory in trajectories if trajectory.turns]
         if not samples:
             return {"skipped_updates": 1}
-        step = PolicyStep(samples, s, self.ranks, temperature, self.memory.pack_tokens)
+        now, longest = replace(s, **scheduled or {}), self.settings.protocol.episode_tokens
+        step = PolicyStep(samples, now, self.ranks, temperature, self.memory.pack_tokens, longest)
         self._recompute_for(step.batches)
         return step.run(self.policy, self.trainables.get("critic"), self.reference if s.kl else None)
 

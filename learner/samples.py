@@ -1,10 +1,10 @@
 """A trajectory as the learner sees it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from deepcontrol_core.records import Trajectory
+from deepcontrol_core.records import SearchStep, Trajectory, Turn
 from learner.unguided import without_guidance
 
 
@@ -20,6 +20,10 @@ class Sample:
     group: int
     imitation: np.ndarray  # [S]: for the tokens of a guided action, the episode's success
     as_sampled: np.ndarray  # [S]: whether each has the context that the engine saw
+    turns: list[Turn] = field(default_factory=list)
+    spans: list[slice] = field(default_factory=list)  # each turn's tokens, as a slice of S
+    steps: list[SearchStep] = field(default_factory=list)
+    values: np.ndarray | None = None  # [S]: the critic's, before the step's first update; None under GRPO
 
     @classmethod
     def of(cls, trajectory: Trajectory, retold: bool = False) -> Sample:
@@ -29,9 +33,11 @@ class Sample:
         rewards = np.zeros(len(positions), np.float32)
         imitation, as_sampled = np.zeros_like(rewards), np.ones(len(positions), bool)
         chains: list[list[int]] = [[]]
+        spans = []
         for turn in trajectory.turns:
             first, last = positions.searchsorted([turn.start, turn.end - 1])
             rewards[last] = turn.reward
+            spans.append(slice(int(first), int(last) + 1))
             if retold and turn.complied is not None:
                 as_sampled[first:] = False
                 # A thought may speak of the message that is gone, so only the action is imitated.
@@ -49,7 +55,15 @@ class Sample:
             trajectory.request.group,
             imitation,
             as_sampled,
+            trajectory.turns,
+            spans,
+            trajectory.steps,
         )
+
+    @property
+    def returns(self) -> list[float]:
+        """The sum of the rewards along each chain."""
+        return [float(self.rewards[chain].sum()) for chain in self.chains]
 
     def mask(self, chains: slice = slice(None)) -> np.ndarray:
         """[S]: whether each sampled token is in one of these chains."""

@@ -20,6 +20,10 @@ class Trainable:
         groups: list[dict] = [{"params": body}, {"params": head, "lr": settings.critic_lr}]
         self.optimiser = torch.optim.AdamW(groups, lr, weight_decay=settings.weight_decay, fused=True)
 
+    def set_learning_rates(self, body: float, head: float) -> None:
+        for group, lr in zip(self.optimiser.param_groups, (body, head), strict=True):
+            group["lr"] = lr
+
     def backward(self, losses: Tensor, tokens: int) -> None:
         """`tokens` counts the whole mini-batch, so neither packing nor sharding changes the gradient."""
         (losses.sum() * self.ranks.count / tokens).backward()  # the ranks' are averaged

@@ -5,6 +5,7 @@ import json
 import random
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
+from operator import attrgetter
 from pathlib import Path
 
 from deepcontrol.agent.card import MODEL, UNSTATED
@@ -46,6 +47,7 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
         )
     outcome_function(settings.reward)
     require_loggers(settings)
+    _try_extensions(settings)
     if data.world:
         if not (world := folder / "world").exists():
             with replacing_folder(world) as draft:
@@ -102,6 +104,15 @@ def hold_out(questions: list[Question], data: DataSettings) -> tuple[list[Questi
     pairs = list(zip(wordings, questions, strict=True))
     validation = {wording: question for wording, question in pairs if wording in held}
     return [question for wording, question in pairs if wording not in held], list(validation.values())
+
+
+def _try_extensions(settings: Settings) -> None:
+    """The defaults need no trial, which spares a run with a mistake elsewhere the import of torch."""
+    named = attrgetter("control.signal", "control.rules", "learner.advantage", "learner.loss")
+    if named(settings) != named(Settings()):
+        from deepcontrol.training.rehearsal import rehearse
+
+        rehearse(settings)
 
 
 def _read(sources: Sequence[str], limit: int | None, data: DataSettings) -> list[Question]:

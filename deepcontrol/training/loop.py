@@ -12,6 +12,7 @@ import numpy as np
 
 from actors.chat import Chat, load_tokenizer
 from controller.actor import ControllerClient, start_controllers
+from controller.interpolation import scheduler_class
 from controller.schedule import Schedule
 from deepcontrol.cluster.job import Job, start_job
 from deepcontrol.cluster.layout import Layout
@@ -22,14 +23,16 @@ from deepcontrol.runs.journal import Journal
 from deepcontrol.runs.model_folder import export_model
 from deepcontrol.runs.validations import BASE, WARM_START, Validations, stage_of
 from deepcontrol.training import check, warm_start
-from deepcontrol.training.batches import evaluation_requests, step_requests
+from deepcontrol.training.batches import evaluation_requests, refill_requests, step_requests
 from deepcontrol.training.budget import Budget
+from deepcontrol.training.coefficients import scheduled_values
 from deepcontrol.training.inputs import Inputs
 from deepcontrol.training.metrics import answer_metrics, diagnose, step_metrics, usable
+from deepcontrol.training.refill import Batch, refill
 from deepcontrol.training.rewards import reward_episodes
 from deepcontrol.training.rollouts import Rollouts
 from deepcontrol.training.weight_sync import WeightSync
-from deepcontrol_core.errors import TrainingError
+from deepcontrol_core.errors import ExtensionError, TrainingError
 from deepcontrol_core.records import Trajectory, Weights
 from learner.actor import LearnerGroup
 
@@ -119,12 +122,12 @@ class Trainer:
                 step = journal.progress.step + 1
                 metrics: dict[str, Any] = {"step": step}
                 with timed(metrics, "rollout"):
-                    metrics["control_probability"], trajectories = await (ahead or self._collect(step))
+                    schedule, batch = await (ahead or self._collect(step))
                 overlap = train.max_staleness and step < train.steps
                 ahead = asyncio.create_task(self._collect(step + 1)) if overlap else None
                 with timed(metrics, "checkpoint"):
                     await asyncio.shield(self._saving)
-                self._learning = asyncio.create_task(self._learn(metrics, trajectories, ahead))
+                self._learning = asyncio.create_task(self._learn(metrics, schedule, batch, ahead))
                 await asyncio.shield(self._learning)
                 journal.raise_on_collapse()
                 if journal.checkpoint_due:
@@ -132,29 +135,40 @@ class Trainer:
                     self._saving = asyncio.create_task(self._checkpoint())
                 advance(1)
 
-    async def _collect(self, step: int) -> tuple[float, list[Trajectory]]:
-        """Returns the share of controlled episodes that the schedule asks for, and the step's episodes."""
+    async def _collect(self, step: int) -> tuple[Schedule, Batch]:
+        """Returns the schedule, fitted to the steps or the time that remain, and the step's episodes."""
         horizon = min(self.journal.progress.horizon, step - 1 + max(self._steps_left(), 1))
         schedule = Schedule(self.settings.control, int(horizon), self.settings.seed)
-        requests = step_requests(self.inputs.train, self.settings, schedule, step, self.rollouts.version)
-        trajectories = await self.rollouts.run_patiently(requests, self.settings.train.patience)
+        draw = self.inputs.train, self.settings, schedule, step, self.rollouts.version
+        patience = self.settings.train.patience
+
+        async def more(groups: range) -> list[Trajectory]:
+            episodes = await self.rollouts.run_patiently(refill_requests(*draw, groups), patience)
+            return await reward_episodes(episodes, self.settings)
+
+        trajectories = await self.rollouts.run_patiently(step_requests(*draw), patience)
         if problem := diagnose(usable(trajectories), self.settings.protocol):
             warn(f"Step {step}: {problem}")
-        return schedule.probability(step), await reward_episodes(trajectories, self.settings)
+        return schedule, await refill(await reward_episodes(trajectories, self.settings), self.settings, more)
 
     async def _learn(
-        self, metrics: dict[str, Any], trajectories: list[Trajectory], ahead: asyncio.Task | None
+        self, metrics: dict[str, Any], schedule: Schedule, batch: Batch, ahead: asyncio.Task | None
     ) -> None:
         step, train, journal = metrics["step"], self.settings.train, self.journal
+        scheduled = scheduled_values(self.settings.learner, step, schedule.horizon)
+        metrics["control_probability"] = schedule.probability(step)
+        metrics |= {f"scheduled_{name}": value for name, value in scheduled.items()} | batch.metrics
         with timed(metrics, "sync"):
             await self._leave_gpus_to_learner()
         with timed(metrics, "learn"):
             self._is_mid_step = True
-            metrics |= await self._ask_learner("step", usable(trajectories))
+            metrics |= await self._ask_learner("step", usable(batch.trained), scheduled)
             self._is_mid_step = False
         self._bad_steps = self._bad_steps + 1 if metrics["skipped_updates"] else 0
         if self._bad_steps >= MAX_BAD_STEPS:
-            raise TrainingError(f"{MAX_BAD_STEPS} steps in a row had no sampled token or no finite gradient.")
+            problem = f"{MAX_BAD_STEPS} steps in a row had no sampled token or no finite gradient."
+            loss = self.settings.learner.loss
+            raise TrainingError(f"{problem} Check learner.loss, which is {loss}." if ":" in loss else problem)
         out_of_time = not self._steps_left(metrics)
         try:
             if ahead:
@@ -168,7 +182,7 @@ class Trainer:
                 metrics |= {f"validation_{name}": value for name, value in (await self._validating).items()}
         finally:  # The step has been learnt, so it is logged, and then saved, whatever failed since.
             journal.progress = replace(journal.progress, seconds=self.budget.spent)
-            journal.log(metrics | step_metrics(trajectories, self.settings.reward), trajectories)
+            journal.log(metrics | step_metrics(batch.drawn, self.settings.reward), batch.drawn + batch.added)
             if out_of_time:  # If the run is given more time, its schedule stays at the last value.
                 seconds, horizon = (
                     max(self.budget.spent, self.budget.seconds),
@@ -221,8 +235,9 @@ class Trainer:
         await asyncio.wait([self._learning, self._saving])
         if self.journal.unsaved:
             if self._is_mid_step:
-                if isinstance(self._learning.exception(), TrainingError):  # The learner hangs, or has died.
-                    return
+                error = self._learning.exception()
+                if isinstance(error, TrainingError) and not isinstance(error, ExtensionError):
+                    return  # The learner hangs, or has died.
                 warn("The checkpoint may include some updates of the step that failed, which will run again.")
             self._saving = asyncio.create_task(self._checkpoint())
             await asyncio.shield(self._saving)
@@ -281,7 +296,11 @@ async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Train
             model = Mirror(trainer.settings.model)
             await job.call("The learner: starting", trainer.learner.start(trainer.settings, model.here))
 
-        await asyncio.gather(job.start_retrieval(), trainer.rollouts.ready(), start_learner())
+        async def import_rllib() -> None:
+            await asyncio.sleep(0.1)  # The actors get their calls first, and start during the import.
+            scheduler_class()
+
+        await asyncio.gather(job.start_retrieval(), trainer.rollouts.ready(), start_learner(), import_rllib())
         for finding in await check.describe_data(inputs, job.retriever, check.QUICK_SAMPLE):
             say(finding)
         yield trainer

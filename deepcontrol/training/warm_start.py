@@ -5,6 +5,7 @@ import time
 from collections.abc import Iterator, Sequence
 from itertools import count, islice
 
+from controller.interpolation import value_at_share
 from deepcontrol.console import progress, say
 from deepcontrol.training.answerable import explain_misses
 from deepcontrol.training.rollouts import Rollouts
@@ -54,7 +55,8 @@ def updates(
         done = max(index / len(batches), (time.monotonic() - start) / seconds if index else 0)
         if done >= 1:
             return
-        yield batch, s.lr * min((done + 1 / len(batches)) / WARM_UP, 1 - done)
+        rising = value_at_share([(0, 0), (WARM_UP, 1)], done + 1 / len(batches))
+        yield batch, s.lr * min(rising, value_at_share([(0, 1), (1, 0)], done))
 
 
 def _requests(questions: Sequence[Question], settings: Settings) -> Iterator[Request]:

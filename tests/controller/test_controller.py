@@ -9,10 +9,11 @@ from controller.schedule import Schedule
 from controller.service import UtilityController
 from controller.utility import effectiveness, novelty, utility
 from deepcontrol_core.control import Candidate, Situation
+from deepcontrol_core.errors import ExtensionError
 from deepcontrol_core.evidence import Passage
-from deepcontrol_core.records import Guidance, SearchStep
+from deepcontrol_core.records import Guidance, SearchStep, Shown, Turn
 from deepcontrol_core.settings import ControlSettings
-from tests.support import make_retriever
+from tests.support import QUESTION, make_retriever
 
 PAPER = ControlSettings(
     rho=0.5,
@@ -149,6 +150,36 @@ def test_a_repeated_search_has_no_novelty_and_an_unrelated_one_has_much(tmp_path
     assert repeat.novelty == pytest.approx(0, abs=1e-3) and not repeat.candidates
     assert unrelated.novelty > 0.9
     assert empty.novelty == 0
+
+
+def review(action, texts, turns_left=4, interventions=0, **options):
+    turns = [Turn(0, 1, "", "search", shown=[Shown("0", "Ada Quill", text)]) for text in texts]
+    steps = [SearchStep("", [index], [], [], gold_score=-3.0) for index in range(len(texts))]
+    situation = Situation(
+        action, steps, turns_left, interventions, QUESTION, [*turns, Turn(0, 1, "", action)]
+    )
+    verdict = asyncio.run(UtilityController(ControlSettings(**options), None).review(situation))
+    return verdict.utility, verdict.guidance and verdict.guidance.kind
+
+
+def test_a_users_signal_and_rule_steer_within_the_limits():
+    own = {"signal": "examples.control:shows_answer", "rules": ("examples.control:until_shown",)}
+    miss, hit = "She was a baker.", "She was born in Tolvik."
+    assert review("search", [miss, hit], **own) == ([0, 1], "stop")
+    assert review("answer", [miss, hit], **own) == ([0, 1], None)
+    assert review("answer", [miss], **own) == ([0], "continue")
+    assert review("search", [miss], **own) == ([0], None)
+    assert review("search", [hit], turns_left=0, **own) == ([1], None)
+    assert review("search", [hit], interventions=2, **own) == ([1], None)
+
+
+def test_built_in_rules_read_a_users_signal_and_the_first_guidance_wins():
+    options = {"signal": "examples.control:shows_answer", "continue_above": 0.5}
+    assert [review("answer", [text], **options)[1] for text in ("Tolvik", "Amber")] == ["continue", None]
+    rules = "continue", "tests.extensions:raises"
+    assert review("answer", ["Tolvik"], rules=rules, **options)[1] == "continue"
+    with pytest.raises(ExtensionError, match=r"control\.rules: tests\.extensions:raises raised KeyError"):
+        review("answer", ["Amber"], rules=rules, **options)
 
 
 def test_schedule_by_hand():

@@ -4,8 +4,9 @@ import numpy as np
 import pytest
 import torch
 
+from deepcontrol_core.settings import LearnerSettings
 from learner import losses
-from learner.advantages import gae, group_advantages, moments, sample_gae, whiten
+from learner.advantages import gae, grpo, moments, sample_gae, whiten
 from learner.samples import Sample
 from tests.support import make_trajectory
 
@@ -55,7 +56,7 @@ def test_whitening():
 def test_groups_with_equal_rewards_have_no_advantage():
     rewards = [(0, 1.0), (1, 0.1), (0, 0.0), (1, 0.1), (1, 0.1), (2, 0.7)]
     samples = [Sample.of(make_trajectory([("answer", 2, r)], group=g)) for g, r in rewards]
-    assert [a.tolist() for a in group_advantages(samples)] == [
+    assert [a.tolist() for a in grpo(samples, LearnerSettings())] == [
         [1, 1],
         [0, 0],
         [-1, -1],

@@ -5,6 +5,7 @@ import pytest
 import ray
 import torch
 
+from deepcontrol_core.errors import ExtensionError
 from deepcontrol_core.settings import LearnerSettings, Settings
 from learner.actor import LearnerGroup
 from learner.learner import Learner
@@ -26,7 +27,12 @@ def two(ray_cluster, tiny_model):
         ray.kill(actor)
 
 
-@pytest.mark.parametrize("options", [{}, {"offload": True}, {"lora": 4}, {"critic": "shared"}], ids=str)
+SEAMS = {"algorithm": "grpo", "advantage": "dr_grpo", "loss": "gspo", "average": "sequence"}
+
+
+@pytest.mark.parametrize(
+    "options", [{}, {"offload": True}, {"lora": 4}, {"critic": "shared"}, SEAMS], ids=str
+)
 def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(two, tiny_model, options):
     # The second mini-batch has one episode, so one rank has nothing of it.
     learner = LearnerSettings(lr=1e-4, critic_lr=1e-4, mini_batch=4, pack_tokens=60, **options)
@@ -56,5 +62,23 @@ def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(two, tiny_mod
         assert ours.shapes == theirs.shapes
         assert ours.probe_logprobs == pytest.approx(theirs.probe_logprobs, abs=1e-4)
         torch.testing.assert_close(tensors(ours.shards), tensors(theirs.shards), atol=1e-5, rtol=1e-3)
+
+    asyncio.run(scenario())
+
+
+def test_a_loss_that_fails_on_one_rank_is_named_by_both_and_they_can_still_save(two, tiny_model):
+    learner = LearnerSettings("grpo", loss="tests.extensions:loss_that_fails_on_long_turns", lr=0.1)
+    settings = Settings(tiny_model, device="cpu", dtype="float32", learner=learner)
+
+    def start_again(rank):
+        rank.learner = Learner(settings, Ranks())
+
+    async def scenario():
+        await asyncio.gather(*(actor.__ray_call__.remote(start_again) for actor in two.actors))
+        before = tensors([shard async for shard in two.state()])
+        for call in [actor.call.remote("step", make_batch()) for actor in two.actors]:
+            with pytest.raises(ExtensionError, match="long_turns returned NaN"):
+                await call
+        torch.testing.assert_close(tensors([shard async for shard in two.state()]), before, atol=0, rtol=0)
 
     asyncio.run(scenario())

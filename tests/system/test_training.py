@@ -129,7 +129,7 @@ def test_with_the_advantage_flipped_it_does_not(ray_cluster, tmp_path):
         from learner import losses
 
         loss = losses.policy_loss
-        losses.policy_loss = lambda new, old, advantages, clip: loss(new, old, -advantages, clip)
+        losses.policy_loss = lambda new, old, advantages, *clips: loss(new, old, -advantages, *clips)
 
     async def script(trainer):
         await trainer.learner.actors[0].__ray_call__.remote(flip)
