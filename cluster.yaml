@@ -50,6 +50,7 @@ file_mounts:
   ~/deepcontrol/controller: controller
   ~/deepcontrol/deepcontrol: deepcontrol
   ~/deepcontrol/deepcontrol_core: deepcontrol_core
+  ~/deepcontrol/deepcontrol_models: deepcontrol_models
   ~/deepcontrol/learner: learner
   ~/deepcontrol/retrieval_service: retrieval_service
   ~/deepcontrol/configs: configs

@@ -31,6 +31,7 @@ class Chat:
         self.format = load_format(template, self.tools, protocol)
         self.protocol = self.format.protocol
         self.stop_tokens = frozenset(template.stop_tokens)
+        self.thought = template.dialect.thought  # what opens and closes one
         self.before_prompt, self.after_prompt = template.around_prompt(self.format.schemas)
         self._encoded = lru_cache(8192)(
             lambda text: tokenizer(text, add_special_tokens=False, verbose=False)["input_ids"]
@@ -75,8 +76,9 @@ class Chat:
         return tokens
 
     def opening(self, turn: int) -> str:
-        """`<think>` if the template itself starts this turn inside a thought."""
-        return "<think>" if is_thinking(self.format.frame("search")[1] if turn else self.after_prompt) else ""
+        """Returns what opens a thought, if the template itself starts this turn inside one."""
+        header = self.format.frame("search")[1] if turn else self.after_prompt
+        return self.thought[0] if is_thinking(header) else ""
 
     def _lines_encoded(self, text: str) -> list[int]:
         return list(chain.from_iterable(map(self._encoded, LINE_START.split(text))))

@@ -120,10 +120,10 @@ class Episode:
         turn = Turn(start, len(self.tokens), text, action.kind, action.argument, action.ids)
         if self.turns and (guidance := self.turns[-1].guidance):
             turn.complied = language.complies(action, guidance)
-        if turn.complied and "</think>" in text:
+        if turn.complied and (closing := self.chat.thought[1]) in text:
             tokens = generation.tokens
             turn.thought = bisect(
-                range(len(tokens)), False, key=lambda n: "</think>" in self.chat.decode(tokens[:n])
+                range(len(tokens)), False, key=lambda n: closing in self.chat.decode(tokens[:n])
             )
         self.turns.append(turn)
         return turn, action

@@ -35,16 +35,17 @@ class GoldScorer:
         return gold_score([await scores[0], *await asyncio.gather(*scores[1:])])
 
     async def _thought(self, context: list[int]) -> list[int]:
+        opening, closing = self.chat.thought
         is_open = bool(self.chat.opening(turn=1))
         if not self.trace_tokens:
-            return self.chat.encode("</think>") if is_open else []
-        tokens = [] if is_open else self.chat.encode("<think>")
+            return self.chat.encode(closing) if is_open else []
+        tokens = [] if is_open else self.chat.encode(opening)
         sampling = Sampling(
-            self.trace_tokens, 0.0, stop_strings=("</think>",), stop_tokens=self.chat.stop_tokens
+            self.trace_tokens, 0.0, stop_strings=(closing,), stop_tokens=self.chat.stop_tokens
         )
         trace = await self.engine.generate(context + tokens, sampling)
         tokens += [token for token in trace.tokens if token not in self.chat.stop_tokens]
-        return tokens if "</think>" in self.chat.decode(tokens) else tokens + self.chat.encode("</think>")
+        return tokens if closing in self.chat.decode(tokens) else tokens + self.chat.encode(closing)
 
     def _split(self, alias: str) -> tuple[list[int], list[int]]:
         """The answer tokenised whole, as the policy would write it, then cut into opening and alias."""

@@ -81,7 +81,7 @@ class Teacher(Guide):
                 action, self.correction = Action("search", self.read[-1].title), Guidance("stop")
             else:
                 action, self.correction = Action("answer", self.read[-1].title), Guidance("continue")
-        closing = "</think>" if self.chat.opening(len(episode.turns)) else ""
+        closing = self.chat.thought[1] if self.chat.opening(len(episode.turns)) else ""
         tokens = self.chat.encode(closing + self.chat.format.write(action))[:max_tokens]
         return Generation(tokens, [0.0] * len(tokens))
 

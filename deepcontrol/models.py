@@ -2,19 +2,27 @@
 
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-import torch
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import CONFIG_MAPPING, AutoConfig, PreTrainedConfig
 
 from actors.chat import Chat, load_tokenizer
 from actors.engines.interface import longest_context
 from actors.episode import ANSWER_TOKENS
 from deepcontrol.console import warn
 from deepcontrol.runs.model_folder import check_model
-from deepcontrol_core.architectures import require_plain_attention, require_supported
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.settings import Settings
+from deepcontrol_models.loading import build_empty
+from deepcontrol_models.miniature import (
+    TOLERANCE,
+    NoMiniatureError,
+    miniature,
+    once_per_config,
+    own_logprobs,
+    probe_tokens,
+)
 
 
 def with_checked_model(settings: Settings) -> Settings:
@@ -24,6 +32,7 @@ def with_checked_model(settings: Settings) -> Settings:
         check_model(Path(name))
         name = str(Path(name).resolve())
     try:
+        _refuse_remote_code(name)
         config = AutoConfig.from_pretrained(name, trust_remote_code=False)  # or it would ask, and wait
         tokenizer = load_tokenizer(name)
     except (OSError, ValueError) as error:
@@ -31,17 +40,11 @@ def with_checked_model(settings: Settings) -> Settings:
         raise UserError(
             f"Cannot load the model {name}. Name a model's folder, or one on the hub. {cause}"
         ) from None
-    require_supported(config)
+    _require_causal(config)
     protocol = settings.protocol
     chat = Chat(tokenizer, protocol)  # first, since no setting mends a missing template
-    try:
-        with torch.device("meta"):
-            require_plain_attention(AutoModelForCausalLM.from_config(config, trust_remote_code=False))
-    except ValueError:
-        raise UserError(
-            f"{name} ({config.model_type}) is no causal language model. Name a chat model."
-        ) from None
-    limit, needed = getattr(config, "max_position_embeddings", None), longest_context(settings)
+    limit = getattr(config.get_text_config(), "max_position_embeddings", None)
+    needed = longest_context(settings)
     if limit and needed > limit:
         raise UserError(
             f"{name} reads {limit} tokens, but an episode and its scoring may take {needed}. "
@@ -57,3 +60,50 @@ def with_checked_model(settings: Settings) -> Settings:
             f"Lower protocol.turn_tokens, or raise protocol.episode_tokens well above {least}."
         )
     return replace(settings, model=name, protocol=chat.protocol)
+
+
+def require_trainable(name: str) -> None:
+    """Refuses quantised weights, which can be evaluated but not updated."""
+    config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+    for each in (config, config.get_text_config()):
+        if quantisation := getattr(each, "quantization_config", None):
+            raise UserError(
+                f"{name} is quantised ({quantisation.get('quant_method', 'by an unknown method')}), and such "
+                "weights cannot be updated. Name its bfloat16 release, or dequantise it: see docs/models.md."
+            )
+
+
+def _refuse_remote_code(name: str) -> None:
+    fields, _ = PreTrainedConfig.get_config_dict(name)
+    if fields.get("auto_map") and fields.get("model_type", "") not in CONFIG_MAPPING:
+        raise UserError(
+            f"{name} needs custom code from its repository, which DeepControl never runs. "
+            "Upgrade transformers, or name a model that it has built in."
+        )
+
+
+def _require_causal(config: Any) -> None:
+    if config.is_encoder_decoder:
+        problem = "it has an encoder and a decoder"
+    elif _looks_ahead(config):
+        problem = "it is an encoder, whose tokens see those after them"
+    else:
+        try:
+            build_empty(config)
+            return
+        except ValueError:
+            problem = "transformers cannot build it with a head that predicts the next token"
+    raise UserError(
+        f"{config.name_or_path} ({config.model_type}) is no causal language model: {problem}. "
+        "Name a chat model."
+    )
+
+
+@once_per_config
+def _looks_ahead(config: Any) -> bool:
+    try:
+        model = miniature(config)
+    except NoMiniatureError:
+        return False
+    first, second = (own_logprobs(model, probe_tokens(2, 0) + probe_tokens(6, seed))[:2] for seed in (1, 2))
+    return bool((first - second).abs().max() > TOLERANCE)

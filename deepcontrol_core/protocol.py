@@ -52,7 +52,15 @@ PROMPTS = {
     "direct": _ANSWER_ONLY,
 }
 
-_THOUGHT = re.compile(r"<think>.*?(?:</think>|\Z)", re.DOTALL)
+# What opens and closes a thought: in most models, in Gemma 4, and in gpt-oss.
+THINK = ("<think>", "</think>")
+GEMMA_THOUGHT = ("<|channel>thought\n", "<channel|>")
+HARMONY_THOUGHT = ("<|channel|>analysis<|message|>", "<|end|><|start|>assistant")
+_THOUGHTS = (THINK, GEMMA_THOUGHT, HARMONY_THOUGHT)
+_THOUGHT = re.compile(
+    "|".join(rf"{re.escape(opening)}.*?(?:{re.escape(closing)}|\Z)" for opening, closing in _THOUGHTS),
+    re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -65,7 +73,7 @@ class Action:
 
 
 def is_thinking(text: str) -> bool:
-    return text.rfind("<think>") > text.rfind("</think>")
+    return any(text.rfind(opening) > text.rfind(closing) for opening, closing in _THOUGHTS)
 
 
 def without_thoughts(text: str) -> str:

@@ -13,12 +13,14 @@ from transformers import AutoConfig
 
 from deepcontrol_core.records import Trajectory, Weights
 from deepcontrol_core.settings import Settings
+from deepcontrol_models.loading import load_model
 from learner import lora
 from learner.memory import plan_memory, room_here
-from learner.networks import Critic, Policy, compile_layers, load_language_model, recomputing, wants_compiling
+from learner.networks import PACKED, Critic, Policy, compile_layers, recomputing, wants_compiling
 from learner.packing import Pack
 from learner.ppo import MiniBatch, PolicyStep
-from learner.ranks import Ranks, assign, transformer_layers, whole
+from learner.ranks import Ranks, assign, text_layers, whole
+from learner.recurrent import restart_at_each_episode
 from learner.samples import Sample
 from learner.shards import from_shard, to_shards
 from learner.trainable import Trainable
@@ -32,16 +34,19 @@ class Learner:
         self.ranks = ranks
         self.memory = plan_memory(settings, ranks.count, ranks.least(room_here(settings, ranks.count)))
         s, is_ppo = settings.learner, settings.learner.algorithm == "ppo"
+        self.is_packed = bool(ranks.least(float(not self.memory.why_not_packed)))
+        # An episode that is over the limit gets a pack of its own, and ranks still get equally many packs.
+        self._pack_tokens = self.memory.pack_tokens if self.is_packed else 1
         self.reference = None  # under LoRA, also the base that the adapters share
         if s.kl or s.lora:
-            frozen = load_language_model(settings.model, ranks.dtype).requires_grad_(False)
+            frozen = self._load(ranks.dtype).requires_grad_(False)
             self.reference = ranks.place(Policy(frozen), s)
         self.model = self._trainable_model()
         self.policy = Trainable(Policy(self.model, is_ppo and s.critic == "shared"), s.lr, s, ranks)
         self.trainables = {"policy": self.policy}
         if is_ppo and s.critic == "separate":
             self.trainables["critic"] = Trainable(Critic(self._trainable_model()), s.critic_lr, s, ranks)
-        if wants_compiling(settings):
+        if self.is_packed and wants_compiling(settings):
             for network in [*(each.network for each in self.trainables.values()), self.reference]:
                 if network:
                     compile_layers(network)
@@ -52,13 +57,13 @@ class Learner:
         samples = [Sample.of(trajectory, s.imitation > 0) for trajectory in trajectories if trajectory.turns]
         if not samples:
             return {"skipped_updates": 1}
-        step = PolicyStep(samples, s, self.ranks, temperature, self.memory.pack_tokens)
+        step = PolicyStep(samples, s, self.ranks, temperature, self._pack_tokens)
         self._recompute_for(step.batches)
         return step.run(self.policy, self.trainables.get("critic"), self.reference if s.kl else None)
 
     def imitate(self, trajectories: Sequence[Trajectory], lr: float) -> float:
         """One update towards the turns that stood in scripted episodes. Returns the loss."""
-        batch = MiniBatch.of([Sample.of(t) for t in trajectories], self.memory.pack_tokens, self.ranks)
+        batch = MiniBatch.of([Sample.of(t) for t in trajectories], self._pack_tokens, self.ranks)
         self._recompute_for([batch])
         total = np.zeros(1)
         for pack in batch.packs:
@@ -83,9 +88,10 @@ class Learner:
             copies.append(("", self.model))
             if critic := self.trainables.get("critic"):
                 copies.append((f"{self.model.base_model_prefix}.", critic.network.trunk))
+        parameters = dict(self._plain_model.named_parameters())  # An export also has buffers, which stay.
         for name, tensor in from_shard(shard).items():
             for prefix, module in copies:
-                if name.startswith(prefix):
+                if name in parameters and name.startswith(prefix):
                     assign(module.get_parameter(name.removeprefix(prefix)), tensor)
 
     @torch.no_grad()
@@ -158,8 +164,13 @@ class Learner:
         if self.reference and (rank := self.settings.learner.lora):
             model = lora.with_adapter(self.reference.model, rank)
         else:
-            model = load_language_model(self.settings.model, self._stored_dtype())
+            model = self._load(self._stored_dtype())
         return recomputing(model, self.memory.recomputed)
+
+    def _load(self, dtype: torch.dtype) -> Any:
+        if self.is_packed:
+            return restart_at_each_episode(load_model(self.settings.model, dtype, PACKED))
+        return load_model(self.settings.model, dtype)
 
     def _stored_dtype(self) -> torch.dtype:
         """Weights that are loaded as they are stored stay mapped, so a machine's ranks share one copy."""
@@ -181,7 +192,7 @@ class Learner:
         )
         count = plan_memory(sized, self.ranks.count, self.memory.room).recomputed
         for trainable in self.trainables.values():
-            for index, layer in enumerate(transformer_layers(trainable.network)):
+            for index, layer in enumerate(text_layers(trainable.network)):
                 layer.gradient_checkpointing = index < count
 
     def _shards(self, tensors: Tensors) -> Iterator[np.ndarray]:

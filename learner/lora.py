@@ -10,6 +10,7 @@ from torch import Tensor, nn
 
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.kernels import with_low_rank
+from deepcontrol_models.loading import text_tower
 
 ALPHA = 32  # held fixed, so that one learning rate suits every rank
 ADAPTER = "default"
@@ -20,7 +21,10 @@ def with_adapter(base: Any, rank: int) -> Any:
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds, which other runs are spared
 
     model = copy.deepcopy(base, {id(parameter): parameter for parameter in base.parameters()})
-    inject_adapter_in_model(LoraConfig(r=rank, lora_alpha=ALPHA, target_modules="all-linear"), model)
+    text = set(text_tower(model).modules())
+    idle = [name for name, module in model.named_modules() if name and module not in text]
+    config = LoraConfig(r=rank, lora_alpha=ALPHA, target_modules="all-linear", exclude_modules=idle or None)
+    inject_adapter_in_model(config, model)
     for _, layer in _layers(model):
         layer.lora_A.float()
         layer.lora_B.float()

@@ -3,13 +3,18 @@
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import psutil
 import torch
 from torch import nn
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 
 from deepcontrol_core.kernels import PLAIN_ATTENTION_KEYS
 from deepcontrol_core.settings import Settings
+from deepcontrol_models.loading import build_empty, layer_config, own_attention, text_tower
+from learner.probe import why_not_packed
+from learner.ranks import text_layers
+from learner.recurrent import MOST_KEPT, mixers
 
 SAMPLED_SHARE = 0.25  # of a pack's tokens; about an eighth is usual
 PACK_SIZES = (16384, 8192, 4096, 2048, 1024)  # beyond the first, sharing the prompt saves nothing more
@@ -30,6 +35,7 @@ class Memory:
     activations: float  # for the largest pack
     checkpoint: float  # on disk, for all ranks together
     room: float  # what the plan had to fit in
+    why_not_packed: str | None = None  # set if each episode needs a pass of its own
 
     @property
     def total(self) -> float:
@@ -53,31 +59,42 @@ def room_here(settings: Settings, ranks: int, gpu: float | None = None) -> float
 
 def _layer_bytes(model: Any, width: int) -> float:
     """Returns what one layer keeps of one token for the backward pass. `width` is a number's bytes."""
-    config, hidden = model.config, model.config.hidden_size
-    heads, key_heads = config.num_attention_heads, getattr(config, "num_key_value_heads", None)
+    config = layer_config(model.config)
+    hidden, heads = config.hidden_size, getattr(config, "num_attention_heads", 1)
+    key_heads = getattr(config, "num_key_value_heads", None)
     head = getattr(config, "head_dim", None) or hidden // heads
     queries, keys = heads * head, (key_heads or heads) * head
-    inner = getattr(config, "intermediate_size", 4 * hidden)
+    inner = int(np.max(getattr(config, "intermediate_size", None) or 4 * hidden))
     if experts := getattr(config, "num_experts_per_tok", 0):
         inner = max(inner, experts * (getattr(config, "moe_intermediate_size", inner) + hidden))
     normalises_heads = any(name.endswith(".q_norm") for name, _ in model.named_modules())
     norms = 16 * hidden + (4 + width) * (queries + keys) * normalises_heads
-    return norms + width * (4 * hidden + 4 * queries + 4 * inner)
+    attention, layers = 4.0 * width * queries, text_layers(model)
+    if parts := [part for layer in layers for part in mixers(layer)]:
+        # This fits a trace of Qwen3.5's linear attention in plain torch, without fused kernels.
+        values = parts[0].out_proj.in_features if hasattr(parts[0], "out_proj") else hidden
+        share = len(parts) / len(layers)
+        attention = (1 - share) * attention + share * MOST_KEPT * (52 + 20 * width) * values
+    return norms + attention + width * (4 * hidden + 4 * inner)
 
 
 def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
     """What the settings leave open: the largest pack, and the least recomputation, that fit in `room`."""
     s, config = settings.learner, AutoConfig.from_pretrained(settings.model)
-    with torch.device("meta"):
-        model = AutoModelForCausalLM.from_config(config)
+    model, unpacked = build_empty(config), why_not_packed(config)
+    is_eager = "eager" in (own_attention(config), model.config._attn_implementation)
+    config = layer_config(config)
     parameters, hidden, layers = model.num_parameters(), config.hidden_size, config.num_hidden_layers
     width = 2 if settings.dtype == "bfloat16" else 4
     networks = 2 if s.algorithm == "ppo" and s.critic == "separate" else 1
 
     # Each network keeps a weight and two moments; they take turns to hold gradients.
     if s.lora:
-        linears = (module for module in model.base_model.modules() if isinstance(module, nn.Linear))
-        trained = s.lora * sum(linear.in_features + linear.out_features for linear in linears)
+        modules = list(text_tower(model).base_model.modules())
+        sides = [sum(module.weight.shape) for module in modules if isinstance(module, nn.Linear)]
+        stacks = (p for module in modules for name, p in module.named_parameters("", False) if "proj" in name)
+        sides += [len(stack) * sum(stack.shape[1:]) for stack in stacks if stack.dim() == 3]  # of experts
+        trained = s.lora * sum(sides)
         kept, working = width * parameters + 12 * networks * trained, 4.0 * trained
     else:
         trained = parameters
@@ -90,8 +107,11 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
             working += width * parameters
 
     layer = _layer_bytes(model, width)
-    if width == 2 and settings.device == "cpu":  # Short contexts keep their attention weights.
-        layer += config.num_attention_heads * min(settings.protocol.episode_tokens, PLAIN_ATTENTION_KEYS)
+    heads = getattr(config, "num_attention_heads", 0)
+    if unpacked and is_eager:  # It keeps its attention weights, before and after the softmax.
+        layer += heads * settings.protocol.episode_tokens * (4 + width)
+    elif width == 2 and settings.device == "cpu":  # Short contexts keep their attention weights.
+        layer += heads * min(settings.protocol.episode_tokens, PLAIN_ATTENTION_KEYS)
 
     def activations(pack: int, recomputed: int) -> float:
         token = layer * (layers - recomputed + (2 if recomputed else 1)) + 4 * hidden * recomputed
@@ -103,6 +123,8 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
     pack = s.pack_tokens or next((size for size in sizes if activations(size, counts[0]) <= free), sizes[-1])
     if settings.device == "cpu" and not s.pack_tokens:
         pack = min(pack, CPU_PACK)
+    if unpacked:
+        pack = longest
     recomputed = next((count for count in counts if activations(pack, count) <= free), counts[-1])
     has_warm_reference = settings.warm_start.episodes and (s.kl or s.lora)
     return Memory(
@@ -114,4 +136,5 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
         activations(pack, recomputed),
         12 * networks * trained + (width * parameters if has_warm_reference else 0),
         room,
+        unpacked,
     )

@@ -9,9 +9,11 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.distributed.tensor import DTensor, distribute_tensor
+from transformers import PreTrainedModel
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from deepcontrol_core.settings import LearnerSettings
+from deepcontrol_models.loading import text_tower
 from learner.linear import speed_up_training
 
 
@@ -76,6 +78,12 @@ def _with_master_weights[Network: nn.Module](network: Network) -> Network:
 
 def transformer_layers(network: nn.Module) -> list[Any]:
     return [module for module in network.modules() if isinstance(module, GradientCheckpointingLayer)]
+
+
+def text_layers(network: nn.Module) -> list[Any]:
+    """Returns the layers that run, which leaves out those of a vision or audio tower."""
+    model = next(module for module in network.modules() if isinstance(module, PreTrainedModel))
+    return transformer_layers(text_tower(model))
 
 
 def whole(tensor: Tensor) -> Tensor:

@@ -6,14 +6,28 @@ from typing import Any
 
 import torch
 from torch.nn.functional import scaled_dot_product_attention
+from transformers import AttentionInterface
 
 from deepcontrol_core.kernels import plain_attention, wants_plain_attention
 
+CACHED = "deepcontrol_cached"  # the name under which transformers knows `cached_attention`
 Tokens = str  # a character for each token id: strings slice, hash and compare at the speed of memory
 
 
 def as_tokens(ids: Sequence[int]) -> Tokens:
     return "".join(map(chr, ids))
+
+
+def empty_buffer(model: Any, capacity: int) -> torch.Tensor:
+    """Returns room for the keys and values of one sequence. Every layer gets as much as the widest needs."""
+    config = model.config.get_text_config()
+    layers = config.per_layer_config if getattr(config, "is_heterogeneous", False) else [config]
+    heads = max(getattr(each, "num_key_value_heads", each.num_attention_heads) for each in layers)
+    size = max(
+        getattr(each, "head_dim", 0) or each.hidden_size // each.num_attention_heads for each in layers
+    )
+    shape = (config.num_hidden_layers, 2, 1, heads, capacity, size)
+    return torch.empty(shape, dtype=model.dtype, device=model.device)
 
 
 class Context:
@@ -28,9 +42,10 @@ class Context:
     ) -> torch.Tensor:
         """Stores the `new` keys and values, and attends to all so far. Each is [1, heads, T, size]."""
         start, end = self.length, self.length + query.shape[2]
-        self.buffer[layer, ..., start:end, :] = new
+        heads, size = new.shape[2], new.shape[4]
+        self.buffer[layer, :, :, :heads, start:end, :size] = new
         first = max(0, start + 1 - window) if window else 0
-        keys, values = self.buffer[layer, ..., first:end, :].unbind()
+        keys, values = self.buffer[layer, :, :, :heads, first:end, :size].unbind()
         if wants_plain_attention(query, keys):
             return plain_attention(query, keys, values, scale, window)
         if end - start == 1:
@@ -64,6 +79,9 @@ def cached_attention(
     )
     outputs = [c.attend(module.layer_idx, q, new, scaling, sliding_window or 0) for c, q, new in pieces]
     return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(CACHED, cached_attention)
 
 
 def common_length(first: Tokens, second: Tokens) -> int:

@@ -2,6 +2,7 @@
 
 Each forward pass takes the next tokens of every running request as one unpadded row, so requests join
 and leave between passes, and a turn computes only what its episode's earlier turns have not.
+A model that fails the probe for this runs one request at a time, with its own attention and cache.
 """
 
 import asyncio
@@ -14,17 +15,17 @@ import numpy as np
 import psutil
 import torch
 from torch.utils.hooks import RemovableHandle
-from transformers import AttentionInterface, AutoModelForCausalLM
-from transformers.utils.logging import disable_progress_bar
+from transformers import AutoConfig
 
 from actors.chat import load_tokenizer
 from actors.engines.adapters import attach_adapters
 from actors.engines.interface import EngineOptions, Generation, Sampling
-from actors.engines.kv_cache import Context, PrefixCache, as_tokens, cached_attention
+from actors.engines.kv_cache import CACHED, Context, PrefixCache, as_tokens, empty_buffer
+from actors.engines.own_cache import Reader, State, States
+from actors.engines.probe import cache_abilities, why_not_batched
 from actors.engines.transfer import Parcel
 from deepcontrol_core.kernels import speed_up_inference
-
-AttentionInterface.register("deepcontrol_cached", cached_attention)
+from deepcontrol_models.loading import load_model
 
 PASS_TOKENS = 2048  # a pass admits no further request once it has this many
 CACHE_SHARE = 0.12  # of the device's memory, for running requests and again for the prefix cache
@@ -39,6 +40,7 @@ class Job:
     done: asyncio.Future
     logprobs: list[float] = field(default_factory=list)
     context: Context = field(init=False)
+    state: State = field(init=False)  # instead of `context`, for a model that runs with its own cache
 
     def __post_init__(self) -> None:
         self.reusable = as_tokens(self.tokens[: self.start - 1])  # the last one must run, to give logits
@@ -56,19 +58,18 @@ class Job:
 
 class TransformersEngine:
     def __init__(self, options: EngineOptions) -> None:
-        disable_progress_bar()
         self.tokenizer = load_tokenizer(options.model).backend_tokenizer
-        self.model = AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=options.dtype, attn_implementation="deepcontrol_cached", use_kernels=False
-        ).to(options.device)
+        config = AutoConfig.from_pretrained(options.model)
+        self.is_batched = not why_not_batched(config)
+        attention = CACHED if self.is_batched else None
+        self.model = load_model(options.model, options.dtype, attention).to(options.device)
         speed_up_inference(self.model)
-        config = self.model.config
-        heads = getattr(config, "num_key_value_heads", config.num_attention_heads)
-        self.head_size = getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        self.cache_shape = (config.num_hidden_layers, 2, 1, heads)
+        decodes, resumes = (False, False) if self.is_batched else cache_abilities(config)
+        self.reader = Reader(self.model, decodes)
         memory = torch.cuda.mem_get_info()[1] if options.device == "cuda" else psutil.virtual_memory().total
         # Rounding depends on what shares a pass and on what was cached; with no budget, nothing does.
         self.cache = PrefixCache(0 if options.deterministic else int(memory * CACHE_SHARE))
+        self.states = States(self.cache.budget if resumes else 0)
         self.waiting: deque[Job] = deque()
         self.running: list[Job] = []
         self._adapters: list[RemovableHandle] = []
@@ -97,6 +98,7 @@ class TransformersEngine:
 
     def close(self) -> None:
         self.cache = PrefixCache(self.cache.budget)
+        self.states = States(self.states.budget)
 
     async def _forget_version(self) -> None:
         if self.loop and not self.loop.done():
@@ -117,7 +119,7 @@ class TransformersEngine:
         try:
             while self.waiting or self.running:
                 # In a thread, so that episodes can talk to the retriever meanwhile.
-                for job in await asyncio.to_thread(self._pass):
+                for job in await asyncio.to_thread(self._pass if self.is_batched else self._pass_alone):
                     self.running.remove(job)
                     if not job.done.done():
                         job.done.set_result(None)
@@ -162,6 +164,22 @@ class TransformersEngine:
                 self.cache.add(job.tokens, job.context)
         return finished
 
+    @torch.inference_mode()
+    def _pass_alone(self) -> list[Job]:
+        """Runs one forward pass for the oldest job, and returns the job if that finished it."""
+        if not self.running:
+            self.running.append(job := self.waiting.popleft())
+            job.state = self.states.longest(job.reusable)
+        (job,) = self.running
+        if job.sampling:
+            logits = self.reader.read(job.tokens, job.state, 1)
+        else:
+            logits = self.reader.read(job.tokens[:-1], job.state, len(job.tokens) - job.start)
+        is_over = self._advance(job, (logits.float().cpu() / (job.temperature or 1)).log_softmax(-1).numpy())
+        if is_over and job.sampling:
+            self.states.add(job.tokens, job.state)
+        return [job] if is_over or job.done.cancelled() else []
+
     def _admit(self) -> None:
         tokens = len(self.running)
         held = sum(job.context.buffer.nbytes for job in self.running)
@@ -176,10 +194,7 @@ class TransformersEngine:
                     continue
                 coming.add(start)
             capacity = len(job.tokens) + (job.sampling.max_tokens if job.sampling else 0)
-            shape = (*self.cache_shape, capacity, self.head_size)
-            job.context = Context(
-                torch.empty(shape, dtype=self.model.dtype, device=self.model.device), length
-            )
+            job.context = Context(empty_buffer(self.model, capacity), length)
             if known is not None:
                 job.context.buffer[..., :length, :] = known
             self.waiting.remove(job)

@@ -143,7 +143,7 @@ def _gpu_memory(options: EngineOptions) -> dict[str, float]:
             f"The learner keeps {options.reserved / 1e9:.0f} of this GPU's {total / 1e9:.0f} GB, which "
             "leaves vLLM nothing. Set learner.lora=16 or learner.offload=true, or add GPUs."
         )
-    config = AutoConfig.from_pretrained(options.model)
+    config = AutoConfig.from_pretrained(options.model).get_text_config()
     token = 2 * config.num_hidden_layers * config.hidden_size * 4  # keys and values, at their widest
     # A tiny model would fill its share with millions of blocks, which take a minute to set up.
     enough = SEQUENCES * options.max_tokens * token

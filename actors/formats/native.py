@@ -26,31 +26,6 @@ WORDING = {
     "expand": "Expand {ids}.",
     "notice": "This is your last turn. Reply with the answer alone.",
 }
-# Response templates for transformers' parser, for tokenizers that bring none. Granite and Qwen3 write a
-# call as JSON, and Qwen3.5 writes it as elements.
-_CALLS = (
-    {
-        "open": "<tool_call>",
-        "close": "</tool_call>",
-        "content": "json",
-        "transform": {"function": "{content}"},
-    },
-    {
-        "open_pattern": r"<tool_call>\s*<function=(?P<name>\w+)>",
-        "close_pattern": r"</function>\s*</tool_call>",
-        "content": "xml-inline",
-        "content_args": {"tag_pattern": r"<parameter=(?P<key>\w+)>\n?(?P<value>.*?)\n?</parameter>"},
-        "transform": {"function": {"name": "{name}", "arguments": "{content}"}},
-    },
-)
-RESPONSE_TEMPLATES = [
-    {
-        "start_anchor": ASSISTANT,
-        "fields": {"tool_calls": call | {"repeats": True}, "content": {"content": "text"}},
-    }
-    for call in _CALLS
-]
-CALL_TAGS = ("<tool_call>", "</tool_call>")
 CALL_ID = "call00001"  # Mistral's template demands nine characters.
 
 
@@ -61,6 +36,7 @@ class NoToolCallsError(UserError):
 class NativeFormat:
     def __init__(self, template: ChatTemplate, tools: Mapping[str, Tool], protocol: ProtocolSettings) -> None:
         self._template, self._tools = template, tools
+        self._call_tags = template.dialect.call_tags
         given = protocol.templates
         defaults = WORDING | {"answer": _before_answer(template) + "{text}"}
         wording = {
@@ -69,8 +45,8 @@ class NativeFormat:
         prompt = given.prompt or PROMPTS.get(protocol.kind, _AGENT)
         self.protocol = replace(protocol, format="native", templates=replace(given, prompt=prompt, **wording))
         self.schemas = [schema_of(tool) for tool in tools.values()]
-        self.markup: tuple[str, ...] = (*CALL_TAGS, "<tool_response>", "</tool_response>")
-        self.stop_strings: tuple[str, ...] = CALL_TAGS[1:] if tools else ()
+        self.markup: tuple[str, ...] = (*self._call_tags, "<tool_response>", "</tool_response>")
+        self.stop_strings: tuple[str, ...] = self._call_tags[1:] if tools else ()
         self._turn_end = re.compile("|".join(map(re.escape, template.turn_ends)))
         self._tool_frame = cache(self._tool_frame)  # type: ignore[method-assign]
         self._response_template = self._choose_response_template() if tools else None
@@ -80,8 +56,8 @@ class NativeFormat:
             return Action("malformed", "The turn ended inside a thought.")
         text = without_thoughts(text)
         calls, content = self._read(text, self._response_template) if self._tools else ([], text)
-        content = self._turn_end.sub("", content).strip()
-        if not calls and not any(tag in text for tag in CALL_TAGS) and calls is not None:
+        content = self._turn_end.sub("", content).replace(self._template.dialect.answer_header, "").strip()
+        if not calls and not any(tag in text for tag in self._call_tags) and calls is not None:
             if not self._turn_end.search(text):
                 return Action("malformed", "That reply was too long.")
             return Action("answer", content) if content else Action("malformed", "That reply was empty.")
@@ -135,7 +111,14 @@ class NativeFormat:
             call = self._written_call(name, arguments)
         except UserError, ValueError:
             lists_tools = False
-        for candidate in ([own] if own else []) + RESPONSE_TEMPLATES if lists_tools else ():
+        known = [
+            {
+                "start_anchor": ASSISTANT,
+                "fields": {"tool_calls": syntax | {"repeats": True}, "content": {"content": "text"}},
+            }
+            for syntax in self._template.dialect.calls
+        ]
+        for candidate in ([own] if own else []) + known if lists_tools else ():
             if self._read(call, candidate)[0] == [{"name": name, "arguments": arguments}]:
                 return candidate
         raise NoToolCallsError(
@@ -151,11 +134,12 @@ class NativeFormat:
         for header in (template.render(asked, self.schemas), said[: said.index(ASSISTANT)]):
             if text.startswith(header):
                 call = text.removeprefix(header)
-                call = (call.partition("</think>")[2] if is_thinking(header) else call).strip()
+                call = call.partition(template.dialect.thought[1])[2] if is_thinking(header) else call
+                call = call.lstrip("\n").rstrip()  # A space before a call is part of the harmony format.
                 end = self._turn_end.search(call)
                 return (
                     call[: end.start()]
-                    if end and CALL_TAGS[1] in call
+                    if end and self._call_tags[1] in call[: end.start()]
                     else call[: end.end() if end else None]
                 )
         raise ValueError("The template starts a tool call in another way than a reply.")

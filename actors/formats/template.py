@@ -12,6 +12,7 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from actors.formats.dialects import dialect_of
 from deepcontrol_core.errors import UserError
 from deepcontrol_core.settings import ProtocolSettings
 
@@ -26,16 +27,21 @@ class ChatTemplate:
         self.name = tokenizer.name_or_path
         if not tokenizer.chat_template:
             raise UserError(f"{self.name} has no chat template. Use its instruct or chat version.")
+        self.dialect = dialect_of(str(tokenizer.chat_template))
         # The system message is left out here, because some templates move it to the last user message.
         _, _, self.before_reply, self.after_reply = self._around((USER, ASSISTANT, REPLY))
         added = tokenizer.added_tokens_decoder
         first = tokenizer(self.before_reply, add_special_tokens=False)["input_ids"][:2]
         ends = [
             *[token for token in first if token in added][:1],
+            *(token for token in added if added[token].content in self.dialect.turn_ends),
             tokenizer.eos_token_id,
             *self._eos_tokens(),
         ]
-        self.stop_tokens = tuple(dict.fromkeys(token for token in ends if token is not None))
+        ends = [
+            end for end in ends if end is not None and tokenizer.decode([end]) != self.dialect.within_turn
+        ]
+        self.stop_tokens = tuple(dict.fromkeys(ends))
         self.turn_ends = tuple(tokenizer.decode([token]) for token in self.stop_tokens)  # the usual one first
 
     def around_prompt(self, schemas: Sequence[Message]) -> list[str]:

@@ -28,19 +28,32 @@ def export_model(weights: Weights, settings: Settings, folder: Path) -> None:
     require_replaceable(folder)
     with replacing_folder(folder, keep=lambda name: not re.fullmatch(WEIGHTS, name)) as draft:
         model_config(settings.model, dtype=settings.dtype).save_pretrained(draft)
-        count, places = len(weights.shards), dict[str, str]()
-        for index, shard in enumerate(weights.shards, 1):
+        shards = [*weights.shards, *_buffers(settings)]
+        count, places = len(shards), dict[str, str]()
+        for index, shard in enumerate(shards, 1):
             name = f"model-{index:05d}-of-{count:05d}.safetensors" if count > 1 else "model.safetensors"
             (draft / name).write_bytes(shard.data)
             places |= dict.fromkeys(sorted(_tensors(draft / name)), name)
         if count > 1:
-            size = {"total_size": sum(shard.nbytes for shard in weights.shards)}
+            size = {"total_size": sum(shard.nbytes for shard in shards)}
             (draft / SHARD_INDEX).write_text(json.dumps({"metadata": size, "weight_map": places}))
         tokenizer = load_tokenizer(settings.model)
         tokenizer.save_pretrained(draft)
         chat = Chat(tokenizer, settings.protocol)
         GenerationConfig(eos_token_id=sorted(chat.stop_tokens)).save_pretrained(draft)
         write_card(settings, chat, draft)
+
+
+def _buffers(settings: Settings) -> list[Any]:
+    """Returns shards of what the base model stores but never trains, such as Gemma 4's layer scales."""
+    from deepcontrol_models.loading import load_model
+    from learner.shards import to_shards
+
+    empty = empty_model(settings.model)
+    if not (names := empty.state_dict().keys() & dict(empty.named_buffers()).keys()):
+        return []
+    base = load_model(settings.model, "auto")
+    return list(to_shards((name, base.get_buffer(name)) for name in sorted(names)))
 
 
 def require_replaceable(folder: Path) -> None:
@@ -82,11 +95,9 @@ def model_config(name: str, **changes: Any) -> Any:
 
 def empty_model(name: str) -> Any:
     """Returns the model with its parameters' names and shapes, and no memory for their values."""
-    import torch
-    from transformers import AutoModelForCausalLM
+    from deepcontrol_models.loading import build_empty
 
-    with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(model_config(name), trust_remote_code=False)
+    return build_empty(model_config(name))
 
 
 def _tensors(shard: Path) -> set[str]:

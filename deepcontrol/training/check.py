@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from deepcontrol.cluster import connection
 from deepcontrol.cluster.hosts import smallest_gpu
 from deepcontrol.cluster.layout import Layout, cluster_layout
+from deepcontrol.runs.model_folder import model_config
 from deepcontrol.training.answerable import explain_misses, finds_answer
 from deepcontrol.training.inputs import Inputs, prepare_inputs
 from deepcontrol_core.errors import RetrievalError, UserError
@@ -114,9 +115,24 @@ def describe_layout(layout: Layout, memory: Memory) -> str:
         f"{memory.activations / 1e9:.1f} of activations for {memory.pack_tokens:,} tokens with "
         f"{memory.recomputed} layer(s) recomputed. A checkpoint takes {memory.checkpoint / 1e9:.1f} GB."
     )
+    text += f"\n{describe_paths(layout, memory)}"
     if memory.total > memory.room or (layout.engine.sleeps and not memory.leaves_engine_room):
         text += f"\nWARNING: a rank can count on only {memory.room / 1e9:.0f} GB. {_ways_to_fit(settings)}"
     return text
+
+
+def describe_paths(layout: Layout, memory: Memory) -> str:
+    """Says how the probes decided that the learner and the transformers engine will run the model."""
+    text = "The learner packs episodes and shares their prompt."
+    if memory.why_not_packed:
+        text = f"The learner runs each episode alone, which is slower. In a pack, {memory.why_not_packed}."
+    if layout.engine.kind != "transformers":
+        return text
+    from actors.engines.probe import why_not_batched
+
+    if reason := why_not_batched(model_config(layout.settings.model)):
+        return f"{text} The engine runs one request at a time. In a batch, {reason}."
+    return f"{text} The engine batches requests."
 
 
 def _ways_to_fit(settings: Settings) -> str:

@@ -86,9 +86,10 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
         trained = (UNSTATED | MODEL.read(Path(model))["protocol"])["format"]
         if trained == "tags":
             settings = replace(settings, protocol=replace(settings.protocol, format=trained))
-    from deepcontrol.models import with_checked_model
+    from deepcontrol.models import require_trainable, with_checked_model
 
     settings = with_checked_model(replace(settings, model=model, data=data))
+    require_trainable(settings.model)
     return Inputs(replace(settings, retrieval=indexed(retrieval, folder / "index")), train, validation, given)
 
 

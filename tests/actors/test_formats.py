@@ -31,6 +31,21 @@ ELEMENTS = (
     "{% if add_generation_prompt %}<|assistant|>{% if enable_thinking %}<think>{% endif %}{% endif %}"
 )
 
+# These two write calls and thoughts as Gemma 4 and gpt-oss do.
+GEMMA = (
+    "{{ tools | tojson }}{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
+    "<|turn><|tool_call>call:{{ f.name }}{{ '{' }}{% for k, v in f.arguments.items() %}{{ k }}:"
+    "{{ v | tojson | replace('\"', '<|\"|>') }}{% endfor %}}<tool_call|><|tool_response>"
+    "{% elif m.role == 'tool' %}{{ m.content }}<tool_response|>{% else %}<|turn>{{ m.content }}<turn|>"
+    "{% endif %}{% endfor %}{% if add_generation_prompt and messages[-1].role == 'user' %}<|turn>{% endif %}"
+)
+HARMONY = (
+    "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }}{% if m.tool_calls %}"
+    "{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
+    "{{ f.arguments | tojson }}<|call|>{% else %}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>"
+    "{{ m.content }}<|end|>{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
+)
+
 
 def call(name, **arguments):
     return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
@@ -166,6 +181,24 @@ def test_calls_as_elements_and_template_arguments(tiny_model, thinks):
     assert chat.opening(0) == chat.opening(1) == "<think>" * thinks
     for action in Action("search", "12"), Action("expand", ids=(2, 3)), Action("answer", "Tolvik"):
         assert chat.format.parse("<think>Or <tool_call>?</think>" + chat.format.write(action)) == action
+
+
+@pytest.mark.parametrize(
+    ("template", "ends"), [(GEMMA, ["<turn|>", "<|tool_response>"]), (HARMONY, ["<|return|>", "<|call|>"])]
+)
+def test_an_episode_with_thoughts_in_another_dialect(play, tiny_model, template, ends):
+    tokenizer = AutoTokenizer.from_pretrained(tiny_model, chat_template=template)
+    tokenizer.add_special_tokens({"eos_token": ends[0], "extra_special_tokens": ends[1:]})
+    tokenizer.name_or_path = ""  # The tiny model's generation config names another stop token.
+    chat = Chat(tokenizer, ProtocolSettings())
+    assert chat.stop_tokens == set(tokenizer.convert_tokens_to_ids(ends))
+    actions = [Action("search", "Ada Quill born"), Action("expand", ids=(1,)), Action("answer", "Tolvik")]
+    _, episode = play(
+        *("Hm.".join(chat.thought) + chat.format.write(a) for a in actions), tokenizer=tokenizer
+    )
+    assert [turn.action for turn in episode.turns] == ["search", "expand", "answer"]
+    assert (episode.answer, chat.decode(episode.tokens).count(ends[1])) == ("Tolvik", 2)
+    assert chat.format.parse(chat.thought[0] + "Hm.").kind == "malformed"
 
 
 def test_a_model_without_tool_calls_gets_tags_or_a_refusal(tiny_model, granite):

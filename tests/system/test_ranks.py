@@ -10,6 +10,7 @@ from learner.actor import LearnerGroup
 from learner.learner import Learner
 from learner.ranks import Ranks
 from learner.shards import from_shard
+from tests.families import make_family
 from tests.support import PROBE, make_batch
 
 
@@ -26,11 +27,18 @@ def two(ray_cluster, tiny_model):
         ray.kill(actor)
 
 
-@pytest.mark.parametrize("options", [{}, {"offload": True}, {"lora": 4}, {"critic": "shared"}], ids=str)
-def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(two, tiny_model, options):
+@pytest.mark.parametrize(
+    ("family", "options"),
+    [*((None, each) for each in ({}, {"offload": True}, {"lora": 4}, {"critic": "shared"})), ("gpt_oss", {})],
+    ids=str,
+)
+def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(
+    two, tiny_model, tmp_path, family, options
+):
+    model = make_family(tmp_path, family) if family else tiny_model  # gpt-oss gets a pass for each episode.
     # The second mini-batch has one episode, so one rank has nothing of it.
     learner = LearnerSettings(lr=1e-4, critic_lr=1e-4, mini_batch=4, pack_tokens=60, **options)
-    settings = Settings(tiny_model, device="cpu", dtype="float32", learner=learner)
+    settings = Settings(model, device="cpu", dtype="float32", learner=learner)
     alone = replace(settings, learner=replace(learner, offload=False))
     one = Learner(alone, Ranks())
 
