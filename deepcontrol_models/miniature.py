@@ -28,6 +28,7 @@ CEILINGS = {
     r"vocab_size\w*": VOCABULARY,
     r"(pad|bos|eos)_token_id": 0,
     r"\w*window(_size)?|attention_chunk_size|index_topk": 7,
+    r"mamba_(d_state|chunk_size|dt_rank)": 8,
     r"attn_logit_softcapping": 0.1,
 }
 LONG_CONTEXT = 24  # tokens, beyond which a miniature's LongRoPE changes its frequencies
@@ -47,9 +48,11 @@ def miniature(config: Any, seed: int = 0) -> Any:
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             torch.default_generator.manual_seed(seed)
             model = auto_class(small).from_config(small, dtype=torch.float32, attn_implementation="eager")
-            for weight in model.parameters():
+            for name, weight in model.named_parameters():
                 if weight.dim() > 1:
                     weight.normal_(0, 0.5 * max(weight.shape[1:]) ** -0.5)
+                elif re.search(r"\b[qk]_norm\b", name):  # Sharp attention would magnify rounding in each layer.
+                    weight.uniform_(0.2, 0.4)
                 else:
                     weight.add_(torch.randn_like(weight), alpha=0.1)
         own_logprobs(model.eval(), [1, 2])
@@ -120,6 +123,9 @@ def _narrowed(fields: dict[Any, Any], config: Any = None) -> dict[Any, Any]:
     hidden, heads = (aliases.get(name, name) for name in ("hidden_size", "num_attention_heads"))
     if isinstance(fields.get(hidden), int) and isinstance(fields.get(heads), int):
         small[hidden] = 64 if fields.get("head_dim") else fields[hidden] // fields[heads] * small[heads]
+    if "mamba_n_heads" in fields:  # Their widths must add up to the layer's, even where no layer uses them.
+        width = fields.get("mamba_d_ssm") or fields["mamba_expand"] * small[hidden]
+        small |= {"mamba_n_heads": 2, "mamba_d_head": width // 2, "mamba_n_groups": 1}
     if (rope := small.get("rope_parameters")) and rope.get("rope_type") == "longrope":
         small["original_max_position_embeddings"] = rope["original_max_position_embeddings"] = LONG_CONTEXT
     return small

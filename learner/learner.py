@@ -16,7 +16,7 @@ from deepcontrol_core.settings import Settings
 from deepcontrol_models.loading import load_model
 from learner import lora
 from learner.memory import plan_memory, room_here
-from learner.networks import PACKED, Critic, Policy, compile_layers, recomputing, wants_compiling
+from learner.networks import PACKED, Critic, Policy, compile_layers, recomputing, trunk_of, wants_compiling
 from learner.packing import Pack
 from learner.ppo import MiniBatch, PolicyStep
 from learner.ranks import Ranks, assign, text_layers, whole
@@ -87,7 +87,8 @@ class Learner:
         else:
             copies.append(("", self.model))
             if critic := self.trainables.get("critic"):
-                copies.append((f"{self.model.base_model_prefix}.", critic.network.trunk))
+                trunk = next(name for name, part in self.model.named_children() if part is trunk_of(self.model))
+                copies.append((f"{trunk}.", critic.network.trunk))
         parameters = dict(self._plain_model.named_parameters())  # An export also has buffers, which stay.
         for name, tensor in from_shard(shard).items():
             for prefix, module in copies:

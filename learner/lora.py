@@ -21,9 +21,7 @@ def with_adapter(base: Any, rank: int) -> Any:
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds, which other runs are spared
 
     model = copy.deepcopy(base, {id(parameter): parameter for parameter in base.parameters()})
-    text = set(text_tower(model).modules())
-    idle = [name for name, module in model.named_modules() if name and module not in text]
-    config = LoraConfig(r=rank, lora_alpha=ALPHA, target_modules="all-linear", exclude_modules=idle or None)
+    config = LoraConfig(r=rank, lora_alpha=ALPHA, target_modules="all-linear", exclude_modules=_left_out(model))
     inject_adapter_in_model(config, model)
     for _, layer in _layers(model):
         layer.lora_A.float()
@@ -33,6 +31,19 @@ def with_adapter(base: Any, rank: int) -> Any:
             layer.forward = partial(_forward, layer)
     reset(model)
     return model
+
+
+def _left_out(model: Any) -> list[str]:
+    """Returns the names of the modules that get no adapter."""
+    text, names = set(text_tower(model).modules()), []
+    for name, module in model.named_modules():
+        kind = type(module).__name__
+        # Other towers never run, and a router that is a linear layer returns more than its product.
+        if name and (module not in text or (isinstance(module, nn.Linear) and kind.endswith("Router"))):
+            names.append(name)
+        if hasattr(module, "A_log") and hasattr(module, "D"):  # Mamba's kernels read this weight directly.
+            names.append(f"{name}.out_proj")
+    return names
 
 
 def _forward(layer: Any, inputs: Tensor) -> Tensor:

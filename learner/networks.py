@@ -53,6 +53,11 @@ def compile_layers(network: nn.Module) -> None:
         network.softmax = torch.compile(logprobs_and_entropy, dynamic=True)
 
 
+def trunk_of(model: Any) -> Any:
+    """Returns the model without its head. Llama 4's text model names itself as its base."""
+    return model.get_decoder() if model.base_model is model else model.base_model
+
+
 def value_head(model: Any) -> nn.Linear:
     head = nn.Linear(model.config.get_text_config().hidden_size, 1)
     for parameter in head.parameters():
@@ -109,7 +114,7 @@ class Policy(nn.Module):
 class Critic(nn.Module):
     def __init__(self, model: Any) -> None:
         super().__init__()
-        self.trunk = model.base_model
+        self.trunk = trunk_of(model)
         self.head = value_head(model)
 
     def forward(self, pack: Pack) -> Tensor:

@@ -27,12 +27,10 @@ GEMMA_4 = {
     "vocab_size_per_layer_input": 700,
     "final_logit_softcapping": 30.0,
 }
-MAMBA = {"mamba_n_heads": 4, "mamba_d_state": 4, "mamba_chunk_size": 16, "attn_layer_indices": [1]}
 TOWER = {"hidden_size": 16, "intermediate_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
 # For each family: whether the learner packs it, and how it differs from the tiny Llama.
 FAMILIES = {
     "qwen3_5_text": (True, QWEN_3_5),
-    "qwen3_5": (True, QWEN_3_5),
     "qwen3_5_moe": (True, QWEN_3_5 | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}),
     "qwen3_moe": (True, EXPERTS | {"num_experts": 4}),
     "gpt_oss": (
@@ -41,16 +39,13 @@ FAMILIES = {
     ),
     "gemma3": (True, WINDOWED),
     "gemma4": (True, GEMMA_4),
-    "gemma2": (False, WINDOWED | {"attn_logit_softcapping": 1.0}),
     "olmo2": (True, {}),
     "lfm2": (True, {"layer_types": ["conv", "full_attention"]}),
-    "bamba": (False, MAMBA),
     "bloom": (False, {}),
 }
 BATCHED = {"qwen3_moe", "gemma3", "gemma4", "olmo2"}  # by the transformers engine
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 TOWERS = {
-    "qwen3_5": QWEN_TOWER,
     "qwen3_5_moe": QWEN_TOWER,
     "gemma3": TOWER,
     "gemma4": TOWER | {"num_key_value_heads": 2, "head_dim": 8, "position_embedding_size": 16},

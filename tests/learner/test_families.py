@@ -132,13 +132,15 @@ def test_a_model_trains_resumes_reaches_the_engine_and_exports(family, settings,
     ("kind", "fields", "reason"),
     [
         ("qwen2", {}, None),
+        ("gemma4_text", {"num_hidden_layers": 30}, None),  # Depth must not turn rounding into a failure.
+        ("granitemoehybrid", {"layer_types": ["attention"] * 4}, None),
         ("mistral", {"sliding_window": 4096}, None),
         ("gemma2", {"attn_logit_softcapping": 50.0}, "off by"),
         ("llama4_text", {"attention_chunk_size": 8192}, "off by"),
     ],
 )
 def test_the_probe_sees_what_a_short_text_in_bfloat16_would_hide(kind, fields, reason):
-    found = why_not_packed(AutoConfig.for_model(kind, num_hidden_layers=4, dtype="bfloat16", **fields))
+    found = why_not_packed(AutoConfig.for_model(kind, dtype="bfloat16", **{"num_hidden_layers": 4} | fields))
     assert reason in found if reason else found is None
 
 
