@@ -51,7 +51,9 @@ def miniature(config: Any, seed: int = 0) -> Any:
             for name, weight in model.named_parameters():
                 if weight.dim() > 1:
                     weight.normal_(0, 0.5 * max(weight.shape[1:]) ** -0.5)
-                elif re.search(r"\b[qk]_norm\b", name):  # Sharp attention would magnify rounding in each layer.
+                elif re.search(
+                    r"\b[qk]_norm\b", name
+                ):  # Sharp attention would magnify rounding in each layer.
                     weight.uniform_(0.2, 0.4)
                 else:
                     weight.add_(torch.randn_like(weight), alpha=0.1)

@@ -51,13 +51,16 @@ class Learner:
                 if network:
                     compile_layers(network)
 
-    def step(self, trajectories: Sequence[Trajectory]) -> dict[str, float]:
-        """Learns from episodes whose turns have their rewards."""
+    def step(
+        self, trajectories: Sequence[Trajectory], scheduled: dict[str, Any] | None = None
+    ) -> dict[str, float]:
+        """Learns from episodes whose turns have their rewards, with this step's `scheduled` settings."""
         s, temperature = self.settings.learner, self.settings.rollout.temperature
         samples = [Sample.of(trajectory, s.imitation > 0) for trajectory in trajectories if trajectory.turns]
         if not samples:
             return {"skipped_updates": 1}
-        step = PolicyStep(samples, s, self.ranks, temperature, self._pack_tokens)
+        now, longest = replace(s, **scheduled or {}), self.settings.protocol.episode_tokens
+        step = PolicyStep(samples, now, self.ranks, temperature, self._pack_tokens, longest)
         self._recompute_for(step.batches)
         return step.run(self.policy, self.trainables.get("critic"), self.reference if s.kl else None)
 
@@ -87,7 +90,9 @@ class Learner:
         else:
             copies.append(("", self.model))
             if critic := self.trainables.get("critic"):
-                trunk = next(name for name, part in self.model.named_children() if part is trunk_of(self.model))
+                trunk = next(
+                    name for name, part in self.model.named_children() if part is trunk_of(self.model)
+                )
                 copies.append((f"{trunk}.", critic.network.trunk))
         parameters = dict(self._plain_model.named_parameters())  # An export also has buffers, which stay.
         for name, tensor in from_shard(shard).items():

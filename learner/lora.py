@@ -21,7 +21,9 @@ def with_adapter(base: Any, rank: int) -> Any:
     from peft import LoraConfig, inject_adapter_in_model  # takes seconds, which other runs are spared
 
     model = copy.deepcopy(base, {id(parameter): parameter for parameter in base.parameters()})
-    config = LoraConfig(r=rank, lora_alpha=ALPHA, target_modules="all-linear", exclude_modules=_left_out(model))
+    config = LoraConfig(
+        r=rank, lora_alpha=ALPHA, target_modules="all-linear", exclude_modules=_left_out(model)
+    )
     inject_adapter_in_model(config, model)
     for _, layer in _layers(model):
         layer.lora_A.float()
