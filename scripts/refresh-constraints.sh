@@ -3,10 +3,13 @@
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
+# This release raises OverflowError on a timeout of over 24 days, as HF_HUB_ETAG_TIMEOUT may be.
+FAULTY='httpcore2!=2.19.0'
+
 pin() {  # FILE PACKAGE OPTIONS...
   local pins
-  pins=$(echo "$2" | "${UV:-.uv/bin/uv}" pip compile --quiet --python-version "$(<.python-version)" --no-header \
-    --no-annotate --extra cpu --extra dev "${@:3}" pyproject.toml -)
+  pins=$(printf '%s\n' "$2" "$FAULTY" | "${UV:-.uv/bin/uv}" pip compile --quiet --no-header --no-annotate \
+    --python-version "$(<.python-version)" --extra cpu --extra dev "${@:3}" pyproject.toml -)
   printf '%s\n' '# The versions that the tests run on. scripts/refresh-constraints.sh writes this file.' "$pins" >"$1"
 }
 
