@@ -52,15 +52,24 @@ def wants_plain_attention(query: Any, keys: Any) -> bool:
     return is_bfloat16 and keys.device.type == "cpu" and fits
 
 
-def plain_attention(query: Any, keys: Any, values: Any, scale: float, window: int | None) -> Any:
-    """Causal attention for the last tokens of a sequence. Tensors are [1, heads, tokens, size]."""
+def plain_attention(
+    query: Any, keys: Any, values: Any, scale: float, window: int | None, sinks: Any = None
+) -> Any:
+    """Causal attention for the last tokens of a sequence. Tensors are [1, heads, tokens, size].
+
+    `sinks` has a logit for each head, which takes its share of the softmax and has no value.
+    """
     new, (heads, total, size) = query.shape[2], keys.shape[1:]
     # The query heads that share a key head become so many rows, which reads each key once.
     scores = (query * scale).reshape(heads, -1, size) @ keys[0].mT
     hidden = scores.new_full((new, total), -math.inf)
     bias = hidden.triu(total - new + 1) + (hidden.tril(total - new - window) if window else 0)
     scores = (scores.view(-1, new, total) + bias).view(scores.shape)
-    return (scores.softmax(-1) @ values[0]).view(*query.shape[:-1], -1)
+    output = (scores.softmax(-1) @ values[0]).view(*query.shape[:-1], -1)
+    if sinks is None:
+        return output
+    share = (scores.float().logsumexp(-1).view(-1, new) - sinks[:, None]).sigmoid()
+    return (output * share[..., None]).to(output.dtype)
 
 
 def with_low_rank(output: Any, inputs: Any, down: Any, up: Any) -> Any:

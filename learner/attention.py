@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.nn.attention.bias import causal_lower_right
 from torch.nn.attention.varlen import varlen_attn
 from torch.nn.functional import scaled_dot_product_attention
+from torch.utils.checkpoint import checkpoint
 
 from deepcontrol_core.kernels import plain_attention, wants_plain_attention
 
@@ -43,11 +44,13 @@ def packed_attention(
     scaling: float,
     segments: Segments,
     sliding_window: int | None = None,
+    s_aux: Tensor | None = None,
     **_: Any,
 ) -> tuple[Tensor, None]:
-    """Takes [1, heads, T, size] and returns [1, T, heads, size]."""
-    attend = in_one_call if _has_flash_kernel(value) else part_by_part
-    return attend(query, key, value, segments, scaling, sliding_window), None
+    """Takes [1, heads, T, size] and returns [1, T, heads, size]. `s_aux` holds any attention sinks."""
+    if s_aux is None and _has_flash_kernel(value):
+        return in_one_call(query, key, value, segments, scaling, sliding_window), None
+    return part_by_part(query, key, value, segments, scaling, sliding_window, s_aux), None
 
 
 def _has_flash_kernel(value: Tensor) -> bool:
@@ -80,25 +83,36 @@ def in_one_call(
 
 
 def part_by_part(
-    query: Tensor, key: Tensor, value: Tensor, segments: Segments, scale: float, window: int | None
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    segments: Segments,
+    scale: float,
+    window: int | None,
+    sinks: Tensor | None = None,
 ) -> Tensor:
     lengths, outputs = segments.lengths, []
     queries, keys, values = (t.to(value.dtype).split(lengths, dim=2) for t in (query, key, value))
     for index, (q, k, v) in enumerate(zip(queries, keys, values, strict=True)):
         if index and lengths[0]:
             k, v = torch.cat([keys[0], k], dim=2), torch.cat([values[0], v], dim=2)
-        if not (is_plain := wants_plain_attention(q, k)):
+        if not (is_plain := sinks is not None or wants_plain_attention(q, k)):
             k, v = (t.repeat_interleave(q.shape[1] // t.shape[1], dim=1) for t in (k, v))
         # With a mask, the CPU's kernel computes every pair. Blocks of queries spare it most of the future.
         end = k.shape[2] - q.shape[2]
-        blocks = q.split(QUERY_BLOCK, dim=2) if (end or is_plain) and q.device.type == "cpu" else [q]
+        blocks = q.split(QUERY_BLOCK, dim=2) if is_plain or (end and q.device.type == "cpu") else [q]
         for block in blocks if q.shape[2] else []:
             end += block.shape[2]
-            seen = k[:, :, :end], v[:, :, :end]
-            if is_plain:
+            first = max(end - block.shape[2] - window + 1, 0) if window else 0
+            seen = k[:, :, first:end], v[:, :, first:end]
+            if sinks is not None:  # No fused kernel has sinks. Recomputing keeps the memory linear.
+                outputs.append(
+                    checkpoint(plain_attention, block, *seen, scale, window, sinks, use_reentrant=False)
+                )
+            elif is_plain:
                 outputs.append(plain_attention(block, *seen, scale, window))
             else:
-                mask = _mask(block.shape[2], end, window, q.device)
+                mask = _mask(block.shape[2], end - first, window, q.device)
                 outputs.append(scaled_dot_product_attention(block, *seen, mask, scale=scale))
     return torch.cat(outputs, dim=2).transpose(1, 2).contiguous()
 

@@ -34,7 +34,7 @@ FAMILIES = {
     "qwen3_5_moe": (True, QWEN_3_5 | EXPERTS | {"num_experts": 4, "shared_expert_intermediate_size": 16}),
     "qwen3_moe": (True, EXPERTS | {"num_experts": 4}),
     "gpt_oss": (
-        False,
+        True,
         WINDOWED | {"num_local_experts": 4, "num_experts_per_tok": 2, "intermediate_size": 32},
     ),
     "gemma3": (True, WINDOWED),
@@ -43,7 +43,7 @@ FAMILIES = {
     "lfm2": (True, {"layer_types": ["conv", "full_attention"]}),
     "bloom": (False, {}),
 }
-BATCHED = {"qwen3_moe", "gemma3", "gemma4", "olmo2"}  # by the transformers engine
+BATCHED = {"qwen3_moe", "gpt_oss", "gemma3", "gemma4", "olmo2"}  # by the transformers engine
 QWEN_TOWER = {"depth": 1, "hidden_size": 16, "intermediate_size": 16, "num_heads": 2, "out_hidden_size": 64}
 TOWERS = {
     "qwen3_5_moe": QWEN_TOWER,

@@ -38,7 +38,7 @@ class Context:
         self.length = length
 
     def attend(
-        self, layer: int, query: torch.Tensor, new: torch.Tensor, scale: float, window: int
+        self, layer: int, query: torch.Tensor, new: torch.Tensor, scale: float, window: int, sinks: Any
     ) -> torch.Tensor:
         """Stores the `new` keys and values, and attends to all so far. Each is [1, heads, T, size]."""
         start, end = self.length, self.length + query.shape[2]
@@ -46,8 +46,8 @@ class Context:
         self.buffer[layer, :, :, :heads, start:end, :size] = new
         first = max(0, start + 1 - window) if window else 0
         keys, values = self.buffer[layer, :, :, :heads, first:end, :size].unbind()
-        if wants_plain_attention(query, keys):
-            return plain_attention(query, keys, values, scale, window)
+        if sinks is not None or wants_plain_attention(query, keys):
+            return plain_attention(query, keys, values, scale, window, sinks)
         if end - start == 1:
             # The heads that share a key head act as so many queries, which reads each key once.
             grouped = query.reshape(1, keys.shape[1], -1, query.shape[3])
@@ -71,13 +71,16 @@ def cached_attention(
     contexts: list[Context],
     counts: list[int],
     sliding_window: int | None = None,
+    s_aux: torch.Tensor | None = None,
     **_: Any,
 ) -> tuple[torch.Tensor, None]:
     """Attention for a row that holds the next `counts[i]` tokens of each `contexts[i]`, end to end."""
     pieces = zip(
         contexts, *(t.split(counts, dim=-2) for t in (query, torch.stack([key, value]))), strict=True
     )
-    outputs = [c.attend(module.layer_idx, q, new, scaling, sliding_window or 0) for c, q, new in pieces]
+    outputs = [
+        c.attend(module.layer_idx, q, new, scaling, sliding_window or 0, s_aux) for c, q, new in pieces
+    ]
     return torch.cat(outputs, dim=2).transpose(1, 2).contiguous(), None
 
 

@@ -35,8 +35,12 @@ def test_a_run_says_which_path_it_takes(tiny_model, tmp_path):
         return describe_layout(layout, plan_memory(layout.settings, 1, 1e10))
 
     assert "shares their prompt. The engine batches requests." in said(tiny_model)
-    text = said(make_family(tmp_path, "gpt_oss"))
-    assert "each episode alone" in text and "off by" in text and "one request at a time" in text
+    text = said(make_family(tmp_path, "bloom"))
+    assert (
+        "each episode alone" in text
+        and "attention code of its own" in text
+        and "one request at a time" in text
+    )
 
 
 def test_a_model_that_needs_its_own_code_is_refused_without_a_prompt(tmp_path):

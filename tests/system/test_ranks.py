@@ -11,7 +11,7 @@ from learner.actor import LearnerGroup
 from learner.learner import Learner
 from learner.ranks import Ranks
 from learner.shards import from_shard
-from tests.families import make_family
+from tests.families import FAMILIES, make_family
 from tests.support import PROBE, make_batch
 
 
@@ -34,13 +34,13 @@ OPTIONS = [{}, {"offload": True}, {"lora": 4}, {"critic": "shared"}, SEAMS]
 
 @pytest.mark.parametrize(
     ("family", "options"),
-    [*((None, each) for each in OPTIONS), ("gpt_oss", {})],
+    [*((None, each) for each in OPTIONS), *((each, {}) for each in FAMILIES)],
     ids=str,
 )
 def test_two_ranks_give_one_ranks_update_and_share_its_checkpoints(
     two, tiny_model, tmp_path, family, options
 ):
-    model = make_family(tmp_path, family) if family else tiny_model  # gpt-oss gets a pass for each episode.
+    model = make_family(tmp_path, family) if family else tiny_model
     # The second mini-batch has one episode, so one rank has nothing of it.
     learner = LearnerSettings(lr=1e-4, critic_lr=1e-4, mini_batch=4, pack_tokens=60, **options)
     settings = Settings(model, device="cpu", dtype="float32", learner=learner)
