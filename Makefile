@@ -17,7 +17,7 @@ test: test-setup
 	$(if $(NEEDS_VLLM_CPU),$(MAKE) test-vllm)
 
 test-vllm: $(VENV)-vllm/.ready
-	$(VENV)-vllm/bin/pytest -m vllm
+	$(VENV)-vllm/bin/pytest --numprocesses 2 -m vllm
 
 test-gpu: test-setup
 	$(BIN)/pytest -m gpu

@@ -16,7 +16,6 @@ def has_towers(config: Any) -> bool:
 
 
 def auto_class(config: Any) -> Any:
-
     if has_towers(config) and type(config) in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
@@ -24,14 +23,12 @@ def auto_class(config: Any) -> Any:
 
 def build_empty(config: Any) -> Any:
     """Returns the model with its parameters' names and shapes, and no memory for their values."""
-
     with torch.device("meta"):
         return auto_class(config).from_config(config, trust_remote_code=False)
 
 
 def load_model(name: str, dtype: Any, attention: str | None = None) -> Any:
     """Loads a model with a registered attention function, or else with its own."""
-
     disable_progress_bar()
     config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     # Newer transformers would otherwise download kernels from the hub, and run them.

@@ -40,7 +40,6 @@ class NoMiniatureError(Exception):
 
 def miniature(config: Any, seed: int = 0) -> Any:
     """Returns the miniature, with the model's own eager attention."""
-
     try:
         small = type(config).from_dict(_narrowed(config.to_dict(), config))
         if build_empty(small).num_parameters() > LARGEST:
@@ -65,13 +64,11 @@ def miniature(config: Any, seed: int = 0) -> Any:
 
 def own_logprobs(model: Any, tokens: list[int]) -> Any:
     """Returns [T, vocabulary] for one sequence that is alone in its pass."""
-
     with torch.no_grad():
         return model(input_ids=torch.tensor([tokens]), use_cache=False).logits[0].log_softmax(-1)
 
 
 def probe_tokens(count: int, seed: int) -> list[int]:
-
     return np.random.default_rng(seed).integers(1, VOCABULARY, count).tolist()
 
 

@@ -65,7 +65,8 @@ fi
 
 # On Linux, PyPI's torch is the CUDA build. It runs on a CPU, but PyTorch's own index has one that is 5 GB smaller.
 if [ "$(uname)" = Linux ]; then
-  UV_HTTP_RETRIES=0 install --no-deps --torch-backend cpu "$(grep '^torch==' "$constraints")" 2>/dev/null ||
+  mapfile -t torches < <(grep -E '^torch(vision)?==' "$constraints")
+  UV_HTTP_RETRIES=0 install --no-deps --torch-backend cpu "${torches[@]}" 2>/dev/null ||
     echo "PyTorch's index cannot be reached, so torch comes from PyPI."
 fi
 install --compile-bytecode --constraints "$constraints" --editable ".[$extras]" ${more[@]+"${more[@]}"}

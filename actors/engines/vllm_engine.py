@@ -43,10 +43,11 @@ class VllmEngine(Engine):
                 tensor_parallel_size=options.tensor_parallel,
                 # Inside an actor it would otherwise ask Ray for GPUs again.
                 distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
+                language_model_only=True,
                 enable_prefix_caching=True,
                 logprobs_mode="processed_logprobs",
                 generation_config="vllm",  # a model's own top-p or penalty would bias the samples
-                worker_extension_cls=f"{__name__}.WeightLoader",
+                worker_extension_cls="actors.engines.vllm_weights.WeightLoader",
                 disable_log_stats=True,
                 use_tqdm_on_load=False,
                 **tuning,
@@ -150,14 +151,3 @@ def _gpu_memory(options: EngineOptions) -> dict[str, float]:
     return {"gpu_memory_utilization": share} | (
         {"kv_cache_memory_bytes": enough} if enough < share * total / 10 else {}
     )
-
-
-class WeightLoader:
-    """Mixed into vLLM's worker, so `self` is that worker."""
-
-    def load_policy(self: Any, parcel: bytes) -> None:
-        self.reload_weights(weights_iterator=pickle.loads(parcel).open(self.device, self.rank))
-        if self.device.type == "cpu" and self.model_config.hf_text_config.tie_word_embeddings:
-            # The CPU build multiplies by a repacked copy of the head, and a reload skips it when it is tied.
-            head = self.get_model().lm_head
-            head.quant_method.process_weights_after_loading(head)

@@ -103,10 +103,10 @@ async def roll_out(
     return episodes
 
 
-def random_model(folder: str, phrases: Sequence[str] = (), **changes: int) -> str:
+def random_model(folder: str, phrases: Sequence[str] = (), family: str = "qwen2", **changes: Any) -> str:
     shape: dict[str, Any] = {name: sizes[ON_GPU] for name, sizes in SHAPES.items()}
     with torch.device("cuda" if ON_GPU else "cpu"):
-        write_tiny_model(Path(folder), [], 0, "qwen2", phrases, initializer_range=0.02, **shape | changes)
+        write_tiny_model(Path(folder), [], 0, family, phrases, initializer_range=0.02, **shape | changes)
     torch.cuda.empty_cache()
     return folder
 

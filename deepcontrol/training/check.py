@@ -17,6 +17,7 @@ from deepcontrol.training.answerable import explain_misses, finds_answer
 from deepcontrol.training.inputs import Inputs, prepare_inputs
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.evidence import Retriever
+from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.scores import normalize
 from deepcontrol_core.settings import Settings
 
@@ -38,6 +39,7 @@ def check(settings: Settings) -> list[str]:
         address = retrieval.address or "none"
         retriever = open_local(Path(retrieval.index)) if retrieval.index else connect(address)
         try:
+            await require_encoder(inputs, retriever)
             return [describe_layout(layout, memory), *await describe_data(inputs, retriever, SAMPLE)]
         finally:
             await retriever.close()
@@ -83,6 +85,14 @@ def _problem_here(retriever: Retriever) -> str | None:
     except (RetrievalError, UserError) as error:
         return f"retrieval.address does not answer. {error}"
     return None
+
+
+async def require_encoder(inputs: Inputs, retriever: Retriever) -> None:
+    """Embeds one passage. Novelty would otherwise first load the encoder long after the run has begun."""
+    control = inputs.settings.control
+    if "search" in ACTIONS[inputs.settings.protocol.kind] and (any(control.schedule) or control.monitor):
+        for hit in await retriever.search(inputs.train[0].question, 1):
+            await retriever.vectors([hit.passages[0].id])
 
 
 def layout_and_memory(settings: Settings) -> tuple[Layout, Memory]:

@@ -301,6 +301,7 @@ async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Train
             scheduler_class()
 
         await asyncio.gather(job.start_retrieval(), trainer.rollouts.ready(), start_learner(), import_rllib())
+        await check.require_encoder(inputs, job.retriever)
         for finding in await check.describe_data(inputs, job.retriever, check.QUICK_SAMPLE):
             say(finding)
         yield trainer

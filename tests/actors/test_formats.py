@@ -9,6 +9,7 @@ from transformers import AutoTokenizer, GenerationConfig
 
 from actors.chat import Chat, load_tokenizer
 from actors.episode import Episode, Guide
+from actors.formats.template import ChatTemplate
 from actors.policy import SampledPolicy
 from actors.teacher import demonstrate
 from deepcontrol.training.metrics import answer_metrics
@@ -17,6 +18,7 @@ from deepcontrol_core.protocol import Action
 from deepcontrol_core.records import Question, Request
 from deepcontrol_core.settings import ProtocolSettings, Templates
 from tests.actors.test_episode import ScriptedEngine
+from tests.families import FAMILIES, NATIVE, tokenizer_with
 from tests.support import QUESTION, ROWS, make_retriever
 
 GRANITE, END = "ibm-granite/granite-4.0-350m", "<|end_of_text|>"
@@ -29,21 +31,6 @@ ELEMENTS = (
     "{% for k, v in c.function.arguments.items() %}<parameter={{ k }}>{{ v }}</parameter>{% endfor %}"
     "</function></tool_call>{% endfor %}<|end|>{% endfor %}"
     "{% if add_generation_prompt %}<|assistant|>{% if enable_thinking %}<think>{% endif %}{% endif %}"
-)
-
-# These two write calls and thoughts as Gemma 4 and gpt-oss do.
-GEMMA = (
-    "{{ tools | tojson }}{% for m in messages %}{% if m.tool_calls %}{% set f = m.tool_calls[0].function %}"
-    "<|turn><|tool_call>call:{{ f.name }}{{ '{' }}{% for k, v in f.arguments.items() %}{{ k }}:"
-    "{{ v | tojson | replace('\"', '<|\"|>') }}{% endfor %}}<tool_call|><|tool_response>"
-    "{% elif m.role == 'tool' %}{{ m.content }}<tool_response|>{% else %}<|turn>{{ m.content }}<turn|>"
-    "{% endif %}{% endfor %}{% if add_generation_prompt and messages[-1].role == 'user' %}<|turn>{% endif %}"
-)
-HARMONY = (
-    "{{ tools | tojson }}{% for m in messages %}<|start|>{{ m.role }}{% if m.tool_calls %}"
-    "{% set f = m.tool_calls[0].function %} to=functions.{{ f.name }}<|channel|>commentary json<|message|>"
-    "{{ f.arguments | tojson }}<|call|>{% else %}{{ '<|channel|>final' if m.role == 'assistant' }}<|message|>"
-    "{{ m.content }}<|end|>{% endif %}{% endfor %}{{ '<|start|>assistant' if add_generation_prompt }}"
 )
 
 
@@ -183,22 +170,29 @@ def test_calls_as_elements_and_template_arguments(tiny_model, thinks):
         assert chat.format.parse("<think>Or <tool_call>?</think>" + chat.format.write(action)) == action
 
 
-@pytest.mark.parametrize(
-    ("template", "ends"), [(GEMMA, ["<turn|>", "<|tool_response>"]), (HARMONY, ["<|return|>", "<|call|>"])]
-)
-def test_an_episode_with_thoughts_in_another_dialect(play, tiny_model, template, ends):
-    tokenizer = AutoTokenizer.from_pretrained(tiny_model, chat_template=template)
-    tokenizer.add_special_tokens({"eos_token": ends[0], "extra_special_tokens": ends[1:]})
-    tokenizer.name_or_path = ""  # The tiny model's generation config names another stop token.
-    chat = Chat(tokenizer, ProtocolSettings())
-    assert chat.stop_tokens == set(tokenizer.convert_tokens_to_ids(ends))
+@pytest.mark.parametrize("thinks", [False, True])
+@pytest.mark.parametrize("template", dict.fromkeys(family.template for family in FAMILIES.values()))
+def test_an_episode_in_each_familys_own_template(play, tiny_model, template, thinks):
+    tokenizer, arguments = tokenizer_with(template, tiny_model), {"enable_thinking": thinks}
+    chat = Chat(tokenizer, ProtocolSettings(template_arguments=arguments))
+    assert chat.protocol.format == ("native" if template in NATIVE else "tags")
+    opens, closes = chat.thought
     actions = [Action("search", "Ada Quill born"), Action("expand", ids=(1,)), Action("answer", "Tolvik")]
-    _, episode = play(
-        *("Hm.".join(chat.thought) + chat.format.write(a) for a in actions), tokenizer=tokenizer
-    )
+    thoughts = [f"{opens.removeprefix(chat.opening(turn))}Hm.{closes}" * thinks for turn in range(3)]
+    lines = [thought + chat.format.write(action) for thought, action in zip(thoughts, actions, strict=True)]
+    _, episode = play(*lines, tokenizer=tokenizer, template_arguments=arguments, top_k=1)
     assert [turn.action for turn in episode.turns] == ["search", "expand", "answer"]
-    assert (episode.answer, chat.decode(episode.tokens).count(ends[1])) == ("Tolvik", 2)
-    assert chat.format.parse(chat.thought[0] + "Hm.").kind == "malformed"
+    assert (episode.answer, episode.violations) == ("Tolvik", 0)
+    assert chat.format.parse(opens + "Hm.").kind == "malformed"
+    if template in NATIVE and not thinks:  # The template itself writes the first result in the same way.
+        made = {"function": {"name": "search", "arguments": {"query": "Ada Quill born"}}}
+        messages = [
+            {"role": "user", "content": chat.protocol.templates.prompt.format(question=QUESTION.question)},
+            {"role": "assistant", "content": "", "tool_calls": [made]},
+            {"role": "tool", "name": "search", "content": episode.turns[0].reply},
+        ]
+        whole = ChatTemplate(tokenizer, chat.protocol).render(messages, chat.format.schemas)
+        assert whole.endswith(chat.decode(episode.tokens[episode.turns[0].end : episode.turns[1].start]))
 
 
 def test_a_model_without_tool_calls_gets_tags_or_a_refusal(tiny_model, granite):

@@ -2,6 +2,7 @@
 
 import asyncio
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,7 +19,7 @@ from learner.packing import Pack
 from learner.probe import why_not_packed
 from learner.ranks import Ranks
 from learner.samples import Sample
-from tests.families import BATCHED, FAMILIES, make_family
+from tests.families import FAMILIES, NATIVE, make_family
 from tests.support import PROBE, make_batch
 
 TRAINING = {
@@ -49,7 +50,7 @@ def logprobs(model, tokens):
 
 def test_gradients_equal_those_of_each_episode_alone(family, settings):
     learner, gradients = Learner(replace(settings, learner=LearnerSettings("grpo", kl=0)), Ranks()), []
-    assert learner.is_packed == FAMILIES[family][0]
+    assert learner.is_packed == FAMILIES[family].is_packed
     learner.policy.update = lambda: gradients.extend(p.grad for p in learner.model.parameters())
     learner.imitate(make_batch(), 0.0)
 
@@ -64,7 +65,7 @@ def test_no_episode_influences_another_in_a_pack(family, settings):
     """A gradient is exactly zero where nothing flows, so rounding in bfloat16 can hide no leak."""
     learner = Learner(replace(settings, dtype="bfloat16"), Ranks(dtype="bfloat16"))
     pack = Pack([Sample.of(episode) for episode in make_batch()[:3]], torch.device("cpu"))
-    if not FAMILIES[family][0]:
+    if not FAMILIES[family].is_packed:
         with pytest.raises(ValueError, match="see each other"):
             learner.policy.network(pack, 1.0)
         assert learner.step(make_batch()[:2])["grad_norm"] > 0
@@ -91,7 +92,7 @@ def test_a_model_trains_resumes_reaches_the_engine_and_exports(family, settings,
         Learner(settings, Ranks()),
         start_worker(settings, None),
     )
-    assert worker.engine.is_batched == (family in BATCHED)
+    assert worker.engine.is_batched == FAMILIES[family].is_batched
     before, batch = learner.describe(0, PROBE).probe_logprobs, make_batch()[:2]
     learner.step(batch)
     for shard in learner.state():
@@ -153,3 +154,19 @@ def test_the_probe_sees_the_faintest_leak(monkeypatch):
 
     monkeypatch.setattr("learner.probe.restart_at_each_episode", faintly_leaking)
     assert "leaked" in why_not_packed.__wrapped__(AutoConfig.for_model("llama", num_hidden_layers=1))
+
+
+def test_the_table_in_the_docs_lists_what_is_tested():
+    """The other tests of `FAMILIES` assert each of these cells."""
+    rows = [
+        [
+            family.title,
+            "Packed" if family.is_packed else "Alone",
+            "Batched" if family.is_batched else "Alone",
+            family.vllm_dtype or "Not tested",
+            "Native" if family.template in NATIVE else "Tags",
+        ]
+        for family in FAMILIES.values()
+    ]
+    table = "".join(f"| {' | '.join(row)} |\n" for row in rows)
+    assert table in (Path(__file__).parents[2] / "docs" / "models.md").read_text(), table
