@@ -55,7 +55,9 @@ def main() -> None:
     # So that a process's size follows its live tensors, and not what the allocator holds on to.
     os.environ |= {"MALLOC_MMAP_THRESHOLD_": "65536", "THP_MEM_ALLOC_ENABLE": "0"}
     with tempfile.TemporaryDirectory() as folder:
-        model = workload.random_model(folder, (), **{} if workload.ON_GPU else {"num_hidden_layers": 8})
+        model = workload.random_model(
+            folder, (), "qwen2", **{} if workload.ON_GPU else {"num_hidden_layers": 8}
+        )
         for name, options in VARIANTS.items():
             with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as fresh:
                 result[name] = fresh.submit(measure, model, options).result()

@@ -72,7 +72,7 @@ def _layer_bytes(model: Any, width: int) -> float:
     attention, layers = 4.0 * width * queries, text_layers(model)
     if parts := [part for layer in layers for part in mixers(layer)]:
         # This fits a trace of Qwen3.5's linear attention in plain torch, without fused kernels.
-        values = parts[0].out_proj.in_features if hasattr(parts[0], "out_proj") else hidden
+        values = getattr(getattr(parts[0], "out_proj", None), "in_features", hidden)
         share = len(parts) / len(layers)
         attention = (1 - share) * attention + share * MOST_KEPT * (52 + 20 * width) * values
     return norms + attention + width * (4 * hidden + 4 * inner)
@@ -92,12 +92,15 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
     if s.lora:
         modules = list(text_tower(model).base_model.modules())
         sides = [sum(module.weight.shape) for module in modules if isinstance(module, nn.Linear)]
-        stacks = (p for module in modules for name, p in module.named_parameters("", False) if "proj" in name)
-        sides += [len(stack) * sum(stack.shape[1:]) for stack in stacks if stack.dim() == 3]  # of experts
+        owned = (item for module in modules for item in module.named_parameters("", False))
+        experts = [stack for name, stack in owned if "proj" in name and stack.dim() == 3]
+        sides += [len(stack) * sum(stack.shape[1:]) for stack in experts]
+        # PEFT adds the adapters of experts to a copy of their weights, which a layer keeps.
+        copies = width * sum(stack.numel() for stack in experts) / layers
         trained = s.lora * sum(sides)
         kept, working = width * parameters + 12 * networks * trained, 4.0 * trained
     else:
-        trained = parameters
+        trained, copies = parameters, 0
         kept, working = parameters * (12 * networks + (width if s.kl else 0)) / ranks, 4 * parameters / ranks
         if s.offload and settings.device == "cuda":
             kept = working = 0
@@ -114,8 +117,9 @@ def plan_memory(settings: Settings, ranks: int, room: float) -> Memory:
         layer += heads * min(settings.protocol.episode_tokens, PLAIN_ATTENTION_KEYS)
 
     def activations(pack: int, recomputed: int) -> float:
-        token = layer * (layers - recomputed + (2 if recomputed else 1)) + 4 * hidden * recomputed
-        return (token + SAMPLED_SHARE * 3 * width * config.vocab_size) * max(pack, longest)
+        held = layers - recomputed + (2 if recomputed else 1)
+        token = layer * held + 4 * hidden * recomputed + SAMPLED_SHARE * 3 * width * config.vocab_size
+        return token * max(pack, longest) + copies * held
 
     longest, free = settings.protocol.episode_tokens, room - kept - working
     counts = {None: range(layers + 1), True: [layers], False: [0]}[s.recompute]

@@ -38,10 +38,11 @@ class ChatTemplate:
             tokenizer.eos_token_id,
             *self._eos_tokens(),
         ]
-        ends = [
-            end for end in ends if end is not None and tokenizer.decode([end]) != self.dialect.within_turn
-        ]
-        self.stop_tokens = tuple(dict.fromkeys(ends))
+        self.stop_tokens = tuple(
+            end
+            for end in dict.fromkeys(ends)
+            if end is not None and tokenizer.decode([end]) != self.dialect.within_turn
+        )
         self.turn_ends = tuple(tokenizer.decode([token]) for token in self.stop_tokens)  # the usual one first
 
     def around_prompt(self, schemas: Sequence[Message]) -> list[str]:
