@@ -43,10 +43,11 @@ class VllmEngine(Engine):
                 tensor_parallel_size=options.tensor_parallel,
                 # Inside an actor it would otherwise ask Ray for GPUs again.
                 distributed_executor_backend="mp" if options.tensor_parallel > 1 else None,
+                language_model_only=True,
                 enable_prefix_caching=True,
                 logprobs_mode="processed_logprobs",
                 generation_config="vllm",  # a model's own top-p or penalty would bias the samples
-                worker_extension_cls=f"{__name__}.WeightLoader",
+                worker_extension_cls="actors.engines.vllm_weights.WeightLoader",
                 disable_log_stats=True,
                 use_tqdm_on_load=False,
                 **tuning,
@@ -143,21 +144,10 @@ def _gpu_memory(options: EngineOptions) -> dict[str, float]:
             f"The learner keeps {options.reserved / 1e9:.0f} of this GPU's {total / 1e9:.0f} GB, which "
             "leaves vLLM nothing. Set learner.lora=16 or learner.offload=true, or add GPUs."
         )
-    config = AutoConfig.from_pretrained(options.model)
+    config = AutoConfig.from_pretrained(options.model).get_text_config()
     token = 2 * config.num_hidden_layers * config.hidden_size * 4  # keys and values, at their widest
     # A tiny model would fill its share with millions of blocks, which take a minute to set up.
     enough = SEQUENCES * options.max_tokens * token
     return {"gpu_memory_utilization": share} | (
         {"kv_cache_memory_bytes": enough} if enough < share * total / 10 else {}
     )
-
-
-class WeightLoader:
-    """Mixed into vLLM's worker, so `self` is that worker."""
-
-    def load_policy(self: Any, parcel: bytes) -> None:
-        self.reload_weights(weights_iterator=pickle.loads(parcel).open(self.device, self.rank))
-        if self.device.type == "cpu" and self.model_config.hf_text_config.tie_word_embeddings:
-            # The CPU build multiplies by a repacked copy of the head, and a reload skips it when it is tied.
-            head = self.get_model().lm_head
-            head.quant_method.process_weights_after_loading(head)

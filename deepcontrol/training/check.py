@@ -12,10 +12,12 @@ from urllib.parse import urlsplit
 from deepcontrol.cluster import connection
 from deepcontrol.cluster.hosts import smallest_gpu
 from deepcontrol.cluster.layout import Layout, cluster_layout
+from deepcontrol.runs.model_folder import model_config
 from deepcontrol.training.answerable import explain_misses, finds_answer
 from deepcontrol.training.inputs import Inputs, prepare_inputs
 from deepcontrol_core.errors import RetrievalError, UserError
 from deepcontrol_core.evidence import Retriever
+from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.scores import normalize
 from deepcontrol_core.settings import Settings
 
@@ -37,6 +39,7 @@ def check(settings: Settings) -> list[str]:
         address = retrieval.address or "none"
         retriever = open_local(Path(retrieval.index)) if retrieval.index else connect(address)
         try:
+            await require_encoder(inputs, retriever)
             return [describe_layout(layout, memory), *await describe_data(inputs, retriever, SAMPLE)]
         finally:
             await retriever.close()
@@ -84,6 +87,14 @@ def _problem_here(retriever: Retriever) -> str | None:
     return None
 
 
+async def require_encoder(inputs: Inputs, retriever: Retriever) -> None:
+    """Embeds one passage. Novelty would otherwise first load the encoder long after the run has begun."""
+    control = inputs.settings.control
+    if "search" in ACTIONS[inputs.settings.protocol.kind] and (any(control.schedule) or control.monitor):
+        for hit in await retriever.search(inputs.train[0].question, 1):
+            await retriever.vectors([hit.passages[0].id])
+
+
 def layout_and_memory(settings: Settings) -> tuple[Layout, Memory]:
     from learner.memory import plan_memory, room_here
 
@@ -114,9 +125,24 @@ def describe_layout(layout: Layout, memory: Memory) -> str:
         f"{memory.activations / 1e9:.1f} of activations for {memory.pack_tokens:,} tokens with "
         f"{memory.recomputed} layer(s) recomputed. A checkpoint takes {memory.checkpoint / 1e9:.1f} GB."
     )
+    text += f"\n{describe_paths(layout, memory)}"
     if memory.total > memory.room or (layout.engine.sleeps and not memory.leaves_engine_room):
         text += f"\nWARNING: a rank can count on only {memory.room / 1e9:.0f} GB. {_ways_to_fit(settings)}"
     return text
+
+
+def describe_paths(layout: Layout, memory: Memory) -> str:
+    """Says how the probes decided that the learner and the transformers engine will run the model."""
+    text = "The learner packs episodes and shares their prompt."
+    if memory.why_not_packed:
+        text = f"The learner runs each episode alone, which is slower. In a pack, {memory.why_not_packed}."
+    if layout.engine.kind != "transformers":
+        return text
+    from actors.engines.probe import why_not_batched
+
+    if reason := why_not_batched(model_config(layout.settings.model)):
+        return f"{text} The engine runs one request at a time. In a batch, {reason}."
+    return f"{text} The engine batches requests."
 
 
 def _ways_to_fit(settings: Settings) -> str:
