@@ -72,7 +72,7 @@ def log_a_run_that_resumes(settings, folder):
     for first, rewards in (1, [0.25, 9.0, 9.0]), (2, [0.5, 0.75]):
         with telemetry(settings, folder, first) as record:
             for step, reward in enumerate(rewards, first):
-                record({"step": step, "reward": reward, "utility": None})
+                record({"step": step, "reward": reward, "compliance": None})
 
 
 def test_tensorboard_shows_each_step_once_after_a_resume(ray_cluster, tmp_path):
@@ -102,7 +102,7 @@ def test_wandb_continues_one_run_after_a_resume(ray_cluster, tmp_path, monkeypat
     files = list(tmp_path.glob("wandb/offline-run-*/*.wandb"))
     assert {file.name for file in files} == {f"run-{(tmp_path / 'wandb-id').read_text()}.wandb"}
     logged = b"".join(file.read_bytes() for file in files)
-    assert all(text in logged for text in (b"trials", b"reward", b"0.75")) and b'"utility"' not in logged
+    assert all(text in logged for text in (b"trials", b"reward", b"0.75")) and b'"compliance"' not in logged
 
 
 def test_a_missing_logger_is_named(monkeypatch):

@@ -87,9 +87,12 @@ def test_check_names_the_mistake(ray_cluster, own_data, overrides, message):
         check.check(load_settings(None, [*own_data, *overrides]))
 
 
-def test_an_encoder_that_control_needs_is_loaded_before_training(ray_cluster, own_data, tmp_path):
+def test_an_encoder_that_control_needs_is_loaded_before_training(
+    ray_cluster, own_data, tmp_path, monkeypatch
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
     own = [*own_data, "retrieval.index=null", f"retrieval.corpus={tmp_path}/corpus.jsonl"]
-    own.append(f"retrieval.encoder={tmp_path}")
+    own.append("retrieval.encoder=nobody/nothing")
     with pytest.raises(UserError, match="Cannot load the encoder"):
         check.check(load_settings(None, own))
     assert check.check(load_settings(None, [*own, "control.schedule=[0]", "control.monitor=0"]))
