@@ -77,7 +77,7 @@ async def measure(settings: Settings, scripts: list[workload.Script]) -> dict[st
 
 def main() -> None:
     arguments, ranges = workload.parser_for(__doc__).parse_args(), dict[str, list[float]]()
-    episodes = arguments.episodes or (8 if arguments.quick else 32)
+    episodes = arguments.episodes or (4 if arguments.quick else 32)
     scripts = workload.scripts(episodes, arguments.seed, samples=4)
     for family, shape in FAMILIES.items():
         with tempfile.TemporaryDirectory() as folder:

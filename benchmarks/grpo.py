@@ -1,8 +1,8 @@
 """One GRPO step against TRL's GRPOTrainer, on the multi-turn workload of `benchmarks.step`. Needs `trl`.
 
 TRL samples through its `rollout_func`, from our engine with its prefix cache, so only the learners differ.
-The batch is one update, which spares TRL a pass. `trl` has its default of recomputing activations, and
-`trl_no_recompute` has that turned off. `trl_our_kernels` is `trl` with the linear layers of our learner.
+The batch is one update, which spares TRL a pass. `trl` has our linear layers and, like us, recomputes no
+activations. `trl_default` has neither change.
 """
 
 import asyncio
@@ -38,9 +38,7 @@ def ours(settings: Settings, collect: Collect, episodes: int) -> tuple[float, fl
     return time.perf_counter() - start, norm
 
 
-def trl(
-    settings: Settings, collect: Collect, episodes: int, recompute: bool = True, our_kernels: bool = False
-) -> tuple[float, float]:
+def trl(settings: Settings, collect: Collect, episodes: int, at_its_best: bool = True) -> tuple[float, float]:
     os.environ["TRL_EXPERIMENTAL_SILENCE"] = "1"
     from datasets import Dataset
     from transformers import TrainerCallback
@@ -73,7 +71,7 @@ def trl(
         max_completion_length=8192,
         beta=settings.learner.kl,
         learning_rate=settings.learner.lr,
-        gradient_checkpointing=recompute,
+        gradient_checkpointing=not at_its_best,
         bf16=workload.ON_GPU,
         use_cpu=not workload.ON_GPU,
         logging_steps=1,
@@ -93,7 +91,7 @@ def trl(
         callbacks=[clock := Clock()],
     )
     ranks = Ranks(settings.device, settings.dtype)
-    for network in filter(None, [trainer.model, trainer.ref_model]) if our_kernels else ():
+    for network in filter(None, [trainer.model, trainer.ref_model]) if at_its_best else ():
         speed_up_training(network, ranks.device, ranks.dtype)
     with redirect_stdout(sys.stderr):
         trainer.train()
@@ -122,8 +120,7 @@ def main() -> None:
         steps: dict[str, Any] = {
             "ours": ours,
             "trl": trl,
-            "trl_no_recompute": partial(trl, recompute=False),
-            "trl_our_kernels": partial(trl, our_kernels=True),
+            "trl_default": partial(trl, at_its_best=False),
         }
         for name, step in steps.items():
             side = sides[name] = {}

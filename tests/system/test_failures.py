@@ -91,6 +91,7 @@ def test_an_encoder_that_control_needs_is_loaded_before_training(
     ray_cluster, own_data, tmp_path, monkeypatch
 ):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    monkeypatch.setattr("retrieval_service.index.build.DEFAULT_ENCODER", "nobody/nothing")  # It loads late.
     own = [*own_data, "retrieval.index=null", f"retrieval.corpus={tmp_path}/corpus.jsonl"]
     own.append("retrieval.encoder=nobody/nothing")
     with pytest.raises(UserError, match="Cannot load the encoder"):
