@@ -11,7 +11,7 @@ from deepcontrol.evaluation import summary
 from deepcontrol.evaluation.folder import Row
 from deepcontrol.evaluation.gains import key_stages, stage_name, stage_step
 from deepcontrol.evaluation.outcomes import labelled_datasets, outcome
-from deepcontrol.evaluation.statistics import estimate, mean_estimate
+from deepcontrol.evaluation.statistics import estimate
 from deepcontrol.report.reading import Reader
 from deepcontrol.report.sampling import by_outcome, spread
 from deepcontrol.runs.folder import RunFolder
@@ -42,15 +42,14 @@ class History:
         self.metrics = [self._completed(row) for _, row in rows]
 
     def validation_scores(self) -> dict[str, Row]:
-        """Returns EM by stage, as `evaluate` gives it. An older run has only a value, with no interval."""
+        """Returns EM by stage, pooled as in the verdict. An older run's has no interval."""
         stored, scores = self.validations.stages(), {}
         for row in self.metrics:
             if row.get("validation_em") is not None and stage_of(row["step"]) not in stored:
                 scores[stage_of(row["step"])] = {"value": row["validation_em"]}
         for stage in {*key_stages(stored), *spread(stored, STEPS)}:
             if rows := self._whole(self._validation_file(stage)):
-                datasets = summary.grouped(rows, lambda row: row["data_source"]).values()
-                scores[stage] = asdict(mean_estimate([estimate([r["em"] for r in d]) for d in datasets]))
+                scores[stage] = asdict(estimate([row["em"] for row in rows]))
         return scores
 
     def validation_episodes(self, count: int) -> list[Episodes]:

@@ -2,6 +2,7 @@ import html
 import json
 import re
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -11,6 +12,7 @@ from deepcontrol.evaluation import tables
 from deepcontrol.evaluation.statistics import estimate
 from deepcontrol.report import subjects
 from deepcontrol.report.settings import settings_tables
+from deepcontrol.runs.validations import Validations
 from deepcontrol_core.errors import UserError
 from learner.samples import Sample
 from tests.evaluation.recorded import episode, log_step, make_run, steered, validate
@@ -70,6 +72,16 @@ def test_the_page_first_says_whether_training_helped(run, report):
     ]
     (curve,) = page.traces("headline", 0)
     assert (curve["x"], curve["y"]) == (["base model", "warm start", "step 3"], [0.1, 0.5, 0.6])
+
+
+def test_the_validation_curve_pools_data_sets_as_the_verdict_does(run, report):
+    rare = episode("Which shrub?", right=False)
+    rare.request = replace(rare.request, question=replace(rare.request.question, data_source="shrubs"))
+    for stage in ("base", "step-000003"):
+        Validations(run.path).write(stage, [rare, *(episode(f"Tree {n}?") for n in range(3))])
+    page = report(run.path)
+    assert page.table("result")[1][2] == "0.750 to 0.750"
+    assert page.traces("headline", 0)[0]["y"] == [0.75, 0.75]
 
 
 def test_the_curve_is_unguided_and_its_shading_is_the_real_share(run, report):

@@ -111,7 +111,8 @@ def test_a_model_trains_resumes_reaches_the_engine_and_exports(family, settings,
     assert logprobs(exported, PROBE).tolist() == pytest.approx(weights.probe_logprobs, abs=1e-3)
 
     async def two_turns():
-        await worker.load(weights)  # It raises unless the engine reproduces the learner's log-probabilities.
+        # Loading raises unless the engine reproduces the learner's log-probabilities.
+        await worker.load(resumed.adapters(1, PROBE) if resumed.has_plain_adapters() else weights)
         first = await worker.engine.generate(PROBE[:20], Sampling(3))
         context = PROBE[:20] + first.tokens + PROBE[20:30]
         return context, await asyncio.gather(
