@@ -11,6 +11,7 @@ from actors.chat import Chat
 from actors.engines.interface import Generation
 from actors.view import EvidenceView, Observation
 from deepcontrol_core import protocol as language
+from deepcontrol_core.citations import split_citations
 from deepcontrol_core.errors import RetrievalError
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.protocol import Action
@@ -52,7 +53,7 @@ class Episode:
         self.protocol = chat.protocol
         self.policy = policy
         self.guide = guide
-        self.view = EvidenceView(retriever, chat)
+        self.view = EvidenceView(retriever, chat, request.question.question)
         self.tokens = chat.prompt(request.question.question)
         self.turns: list[Turn] = []
         self.steps: list[SearchStep] = []
@@ -112,8 +113,11 @@ class Episode:
         generation = await self.policy.write(self, min(self.protocol.turn_tokens, self.room))
         text = self.chat.opening(len(self.turns)) + self.chat.decode(generation.tokens)
         action = self.chat.format.parse(text)
+        if action.kind == "answer" and self.protocol.cite:
+            action = Action("answer", *split_citations(action.argument))
         if not all(map(self.view.knows, action.ids)):
-            action = Action("malformed", "Expand only ids that were listed.", called=action.called)
+            verb = "Cite" if action.kind == "answer" else "Expand"
+            action = Action("malformed", f"{verb} only ids that were listed.", called=action.called)
         start = len(self.tokens)
         self.tokens += generation.tokens
         self._logprobs += generation.logprobs

@@ -11,7 +11,9 @@ from dataclasses import replace
 from actors.chat import Chat
 from actors.engines.interface import Generation
 from actors.episode import Episode, Guide
+from actors.replay import written
 from actors.view import Observation
+from deepcontrol_core.citations import is_unanswerable, supports, with_citations
 from deepcontrol_core.evidence import Hit, Retriever, next_to_open
 from deepcontrol_core.protocol import ACTIONS, Action
 from deepcontrol_core.records import Guidance, Request, Shown, Trajectory
@@ -67,9 +69,9 @@ class Teacher(Guide):
 
     @property
     def has_seen_answer(self) -> bool:
-        """No passage spells out a yes or a no, so for those any evidence counts."""
+        """No passage spells out a yes, a no or an abstention, so for those any evidence counts."""
         answers = self.question.golden_answers
-        if is_yes_or_no(answers):
+        if is_yes_or_no(answers) or is_unanswerable(answers):
             return bool(self.read)
         return any(contains_answer(f"{item.title} {item.text}", answers) for item in self.read)
 
@@ -81,9 +83,7 @@ class Teacher(Guide):
                 action, self.correction = Action("search", self.read[-1].title), Guidance("stop")
             else:
                 action, self.correction = Action("answer", self.read[-1].title), Guidance("continue")
-        closing = self.chat.thought[1] if self.chat.opening(len(episode.turns)) else ""
-        tokens = self.chat.encode(closing + self.chat.format.write(action))[:max_tokens]
-        return Generation(tokens, [0.0] * len(tokens))
+        return written(action, episode, max_tokens)
 
     async def observe(self, episode: Episode, seen: Observation) -> Guidance | None:
         passages = [item for item in seen.items if item.corpus_id is not None]
@@ -120,7 +120,16 @@ class Teacher(Guide):
         seen = [
             answer for answer in answers if any(contains_answer(item.text, [answer]) for item in self.read)
         ]
-        return Action("answer", self.chat.plain((seen or answers)[0]))
+        answer = self.chat.plain((seen or answers)[0])
+        return Action("answer", with_citations(answer, self._evidence_ids()))
+
+    def _evidence_ids(self) -> list[int]:
+        """Returns the ids to cite: those of the labelled passages, or else of the first with the answer."""
+        if not self.chat.protocol.cite or is_unanswerable(self.question.golden_answers):
+            return []
+        labelled = [item for item in self.read if item.corpus_id in self.question.supporting_ids]
+        items = labelled or [item for item in self.read if supports(item, self.question)][:1]
+        return list(dict.fromkeys(number for item in items if (number := item.number or item.parent)))
 
     def _search(self, text: str) -> Action:
         """Leaves out quotation marks, which a small model would forget to escape in a tool call."""

@@ -35,24 +35,24 @@ def share(lengths: Sequence[int], budget: int) -> list[int]:
     return shares
 
 
-def _child(node: Node, parent: int) -> Shown:
-    return Shown(node.id, node.title, node.text, parent=parent, corpus_id=node.corpus_id)
+def _child(node: Node, parent: int, section: str = "") -> Shown:
+    return Shown(node.id, node.title, node.text, parent=parent, corpus_id=node.corpus_id, section=section)
 
 
 class EvidenceView:
-    def __init__(self, retriever: Retriever, chat: Chat) -> None:
-        self.retriever = retriever
+    def __init__(self, retriever: Retriever, chat: Chat, question: str = "", first_id: int = 1) -> None:
+        self.retriever, self._first_id = retriever, first_id
         self.chat = chat
         self.protocol = chat.protocol
-        self.numbers: dict[str, int] = {}  # node id to the small id that the agent uses, from 1
+        self.numbers: dict[str, int] = {}  # node id to the small id that the agent uses
         self.read: set[str] = set()  # passages that were shown; under the evidence protocol, shown whole
-        self.query = ""
+        self.question, self.query = question, ""
         self._children: dict[int, set[str]] = {}  # shown so far, for each expanded number
         self._hits: dict[str, Passage] = {}  # the passages that have an id, by node
         self._texts: dict[str, str] = {}  # of the passages that were about to be shown, uncut
 
     def knows(self, number: int) -> bool:
-        return 1 <= number <= len(self.numbers)
+        return 0 <= number - self._first_id < len(self.numbers)
 
     async def search(self, query: str, budget: int) -> Observation:
         self.query = query
@@ -74,7 +74,7 @@ class EvidenceView:
 
     def preview(self, passages: Sequence[Passage], budget: int) -> Observation:
         """How these passages would look in full, without showing them."""
-        items = [Shown(p.id, p.title, p.text, corpus_id=p.corpus_id) for p in passages]
+        items = [Shown(p.id, p.title, p.text, corpus_id=p.corpus_id, section=p.section) for p in passages]
         return self._render(self.protocol.templates.information, items, budget)
 
     def fit(self, text: str, budget: int) -> Observation:
@@ -94,7 +94,8 @@ class EvidenceView:
         self._hits |= {passage.id: passage for passage in found}
         self._texts |= {passage.id: self._plain(passage.text) for passage in found}
         items = [
-            Shown(p.id, p.place, text, corpus_id=p.corpus_id) for p, text in zip(found, texts, strict=True)
+            Shown(p.id, p.place, text, corpus_id=p.corpus_id, section=p.section)
+            for p, text in zip(found, texts, strict=True)
         ]
         return self._render(
             self.protocol.templates.results, [item for item in items if item.text], budget, True
@@ -105,26 +106,32 @@ class EvidenceView:
 
         For a section, it returns the next children.
         """
-        if (hit := self._hits.get(list(self.numbers)[number - 1])) is None:
+        if (hit := self._hits.get(self._node(number))) is None:
             return await self._next_children(number)
         limit = self.protocol.max_children
-        whole = Shown(hit.id, hit.title, hit.text, parent=number, corpus_id=hit.corpus_id)
+        whole = Shown(
+            hit.id, hit.title, hit.text, parent=number, corpus_id=hit.corpus_id, section=hit.section
+        )
         shown = {*self.read, *self._children.get(number, ())}
         items, known = [] if hit.id in shown else [whole], {hit.id, *hit.path, *shown}
         for section in reversed(hit.path):
             if len(items) < limit:
                 nodes = await self.retriever.expand(section, self.query, len(known) + limit)
-                items += [_child(node, number) for node in nodes if node.id not in known]
+                headings = hit.section if section == hit.path[-1] else ""
+                items += [_child(node, number, headings) for node in nodes if node.id not in known]
         # Later items wait for the next expansion, rather than cut the first one short.
         sizes = accumulate(len(self.chat.encode(self._plain(f"{i.title}: {i.text}"))) for i in items[:limit])
         return items[: max(1, sum(size <= budget for size in sizes))] or [whole]
 
     async def _next_children(self, number: int) -> list[Shown]:
         seen, limit = self._children.get(number, set()), self.protocol.max_children
-        nodes = await self.retriever.expand(list(self.numbers)[number - 1], self.query, len(seen) + limit)
+        nodes = await self.retriever.expand(self._node(number), self.query, len(seen) + limit)
         # With nothing new, show the best again: they may have been cut short the first time.
         nodes = [node for node in nodes if node.id not in seen] or nodes
         return [_child(node, number) for node in nodes[:limit]]
+
+    def _node(self, number: int) -> str:
+        return list(self.numbers)[number - self._first_id]
 
     def _show(self, observation: Observation) -> Observation:
         for item in observation.items:
@@ -145,7 +152,9 @@ class EvidenceView:
         numbers, whole = dict(self.numbers), []
         for item in items:
             number = (
-                numbers.setdefault(item.node, len(numbers) + 1) if hits or item.corpus_id is None else None
+                numbers.setdefault(item.node, len(numbers) + self._first_id)
+                if hits or item.corpus_id is None
+                else None
             )
             title, text = self._plain(item.title), self._plain(item.text)
             whole.append(replace(item, number=number, title=title[:TITLE_CHARACTERS], text=text))
@@ -176,4 +185,5 @@ class EvidenceView:
             fill(templates.node if item.number else templates.passage, id=item.number, **vars(item))
             for item in items
         ]
-        return fill(template, items="\n".join(lines) or templates.nothing)
+        question = self.chat.plain(self.question or self.query)
+        return fill(template, items="\n".join(lines) or templates.nothing, question=question)

@@ -16,6 +16,7 @@ from actors.episode import Episode, Guide
 from actors.gold import GoldScorer
 from actors.policy import SampledPolicy
 from actors.steering import Steering
+from deepcontrol_core.citations import is_unanswerable
 from deepcontrol_core.control import Controller
 from deepcontrol_core.errors import TrainingError
 from deepcontrol_core.evidence import Retriever
@@ -83,7 +84,9 @@ class RolloutWorker:
             await self.engine.sleep()
 
     def _guide(self, request: Request) -> Guide:
-        if request.mode == "autonomous" or self.controller is None:
+        # The controller steers towards a gold answer, so it has nothing to say where there is none.
+        is_free = request.mode == "autonomous" or is_unanswerable(request.question.golden_answers)
+        if is_free or self.controller is None:
             return Guide()
         gold = GoldScorer(self.engine, self.chat, request.question.golden_answers, self.settings.control)
         return Steering(self.controller, gold, steer=request.mode == "controlled")

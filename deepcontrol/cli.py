@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 from deepcontrol import stopping
-from deepcontrol.commands import agent, data, doctor, evaluate, retrieval, search, train
+from deepcontrol.commands import agent, data, doctor, evaluate, fit, mcp, retrieval, search, train
 from deepcontrol.console import say
 from deepcontrol_core.errors import RetrievalError, TrainingError, UserError
 
@@ -17,7 +17,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for module in (train, doctor, retrieval, search, data, evaluate, agent):  # the order of --help
+for module in (fit, train, doctor, retrieval, search, data, evaluate, agent, mcp):  # the order of --help
     app.add_typer(module.app)
 
 

@@ -262,6 +262,9 @@ def _conflicts(settings: Settings) -> Iterator[str]:
             "retrieval.address is saved with the run, so it must hold no password or query. "
             "Set DEEPCONTROL_RETRIEVAL_TOKEN in the environment."
         )
+    yield from _model_conflicts(settings)
+    if settings.protocol.cite and settings.protocol.kind not in ("evidence", "tree"):
+        yield f"protocol.kind={settings.protocol.kind} shows no ids to cite. Set protocol.cite=false."
     try:
         date.fromisoformat(settings.protocol.date)
     except ValueError:
@@ -276,6 +279,32 @@ def _conflicts(settings: Settings) -> Iterator[str]:
         template = getattr(settings.protocol.templates, name)
         if template is not None and f"{{{required}}}" not in template:
             yield f"protocol.templates.{name} must contain {{{required}}}."
+
+
+def _model_conflicts(settings: Settings) -> Iterator[str]:
+    """Checks the judge, the teacher and the MCP servers."""
+    reward, warm_start = settings.reward, settings.warm_start
+    for key, model, endpoint in (
+        ("reward.judge", reward.judge, reward.judge_endpoint),
+        ("warm_start.teacher", warm_start.teacher, warm_start.teacher_endpoint),
+    ):
+        if endpoint and not model:
+            yield f"{key}_endpoint needs {key}, the name of the model that it serves."
+        if endpoint and not set("@?").isdisjoint(endpoint):
+            yield (
+                f"{key}_endpoint is saved with the run, so it must hold no password or query. "
+                f"Set DEEPCONTROL_{key.partition('.')[2].upper()}_KEY in the environment."
+            )
+    if reward.judge and reward.function:
+        yield "reward.function replaces the whole reward, so reward.judge would not be asked. Clear one."
+    if warm_start.teacher and not warm_start.episodes:
+        yield "warm_start.teacher plays the warm start's episodes. Set warm_start.episodes above 0."
+    urls = [server for server in settings.protocol.mcp if server.startswith(("http://", "https://"))]
+    if not set("@?").isdisjoint("".join(urls)):
+        yield (
+            "protocol.mcp is saved with the run, so a URL must hold no password or query. "
+            "Set DEEPCONTROL_MCP_TOKEN in the environment."
+        )
 
 
 def _learner_conflicts(settings: Settings) -> Iterator[str]:

@@ -24,6 +24,10 @@ class Passage:
         """Returns its path in its document, such as `Guide > Install > Linux`."""
         return " > ".join(dict.fromkeys(filter(None, (self.title, *self.headings))))
 
+    @property
+    def section(self) -> str:
+        return " > ".join(filter(None, self.headings))
+
 
 @dataclass(frozen=True)
 class Hit:

@@ -4,6 +4,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
+from deepcontrol_core.citations import NO_ANSWER
 from deepcontrol_core.records import ActionKind, Guidance
 from deepcontrol_core.settings import ProtocolSettings
 
@@ -20,6 +21,7 @@ ACTIONS = {
     "rag": ("answer",),
     "direct": ("answer",),
 }
+CITE = f"After the answer, cite the ids that show it, as in [1]. If none does, answer: {NO_ANSWER}"
 _ANSWER_ONLY = (
     f"Give a short final answer as {EXAMPLES['answer']}. You may reason in <think></think> first.\n"
     "Question: {question}"
@@ -97,6 +99,11 @@ def complies(action: Action, guidance: Guidance) -> bool:
 def fill(template: str, **fields: object) -> str:
     """One pass, so that braces in a value stay text."""
     return re.sub(r"\{(\w+)\}", lambda match: str(fields.get(match[1], match[0])), template)
+
+
+def with_instructions(prompt: str, protocol: ProtocolSettings, lines: str = "") -> str:
+    """Returns a built-in prompt with these lines, and any request to cite, before the question."""
+    return prompt.replace("Question:", f"{lines}{f'{CITE}\n' * protocol.cite}Question:")
 
 
 def control_message(guidance: Guidance, protocol: ProtocolSettings) -> str:

@@ -31,7 +31,7 @@ def read_questions(
     else:
         name, paths = inner_name(Path(source)).stem, [Path(source).expanduser()]
     fields = Fields(source, {"question": question_field, "answer": answer_field})
-    fields.used.update(ID, ["data_source"])
+    fields.used.update(ID, ["data_source", "generated"])
     questions: list[Question] = []
     templates: dict[str, str] = {}
     for place, row in fields.rows(paths, COLUMNS):

@@ -55,6 +55,7 @@ class Shown:
     number: int | None = None  # the id to expand it by, if it has one
     parent: int | None = None  # the number that was expanded to show it
     corpus_id: str | None = None  # passages only
+    section: str = ""  # the headings above a passage, where they are known
 
 
 @dataclass
@@ -66,7 +67,7 @@ class Turn:
     text: str
     action: ActionKind
     argument: str = ""  # the query, the answer or the tool's name; for a malformed turn, what was wrong
-    ids: tuple[int, ...] = ()  # what it asked to expand
+    ids: tuple[int, ...] = ()  # what it asked to expand, or what its answer cites
     reply: str = ""
     shown: list[Shown] = field(default_factory=list)
     truncated: bool = False  # the observation was cut to its budget
@@ -119,6 +120,8 @@ class Trajectory:
     plain_replies: dict[int, list[int]] = field(default_factory=dict)
     retold: bool = False  # it is rewarded and trained as if there had been no guidance
     success: float = 0.0  # how far its guided actions deserve imitation, from 0 to 1
+    parts: dict[str, float] = field(default_factory=dict)  # of `reward`, by name
+    judged: float | None = None  # a judge's verdict on the answer: 1 or 0
 
     @property
     def failed(self) -> bool:

@@ -49,7 +49,9 @@ class DataSettings(Section):
 
 @dataclass(frozen=True)
 class RetrievalSettings(Section):
-    address: str | None = setting(None, "A running service: its URL, or its Serve application's name.")
+    address: str | None = setting(
+        None, "A running service's URL or Serve application, or `module:name` of your own search function."
+    )
     index: str | None = setting(None, "An index folder, which the job serves for itself.")
     corpus: tuple[str, ...] = setting((), "Files or folders, which the job indexes and serves for itself.")
     retriever: Literal["bm25", "dense", "hybrid", "pyserini"] = setting("bm25", "How `corpus` is indexed.")
@@ -67,8 +69,13 @@ class Templates(Section):
     prompt: str | None = setting(
         None, "The first message: `{question}`, and for rag `{information}`. By default, the protocol's own."
     )
-    results: str = setting("<search_results>\n{items}\n</search_results>", "The reply to a search.")
-    information: str = setting("<information>\n{items}\n</information>", "The reply to an expansion.")
+    results: str = setting(
+        "<search_results>\n{items}\n</search_results>",
+        "The reply to a search. It may repeat the `{question}`.",
+    )
+    information: str = setting(
+        "<information>\n{items}\n</information>", "The reply to an expansion, which may too."
+    )
     node: str = setting("[{id}] {title}: {text}", "A source or section, by its summary.")
     passage: str = setting("{title}: {text}", "A passage in full.")
     nothing: str = setting("Nothing found.", "Stands in for the items when there are none.")
@@ -104,7 +111,13 @@ class ProtocolSettings(Section):
     tools: tuple[str, ...] = setting(
         (), "Typed Python functions that the agent may call, each as `module:name`."
     )
-    tool_deadline: float = setting(30, "Seconds that one call of such a function may take.", gt=0)
+    mcp: tuple[str, ...] = setting(
+        (), "MCP servers whose tools the agent may call, each as a URL or as the command that starts it."
+    )
+    tool_deadline: float = setting(30, "Seconds that one call of such a tool may take.", gt=0)
+    cite: bool = setting(
+        False, "Answers end with the ids of their evidence, or say that the documents hold no answer."
+    )
     top_k: int = setting(5, "Passages that a search shows; sources, when the kind is tree.", ge=1, le=100)
     search_tokens: int = setting(
         288, "Tokens that the excerpts of one search share, when the kind is evidence.", ge=32
@@ -198,15 +211,28 @@ class RewardSettings(Section):
         "What a final answer earns. The strict scores pay no hedge, and respect signs, symbols, numbers "
         "and dates. `f1` and `em` are the published ones.",
     )
+    judge: str | None = setting(
+        None, "A chat model that says whether an answer means the same as a gold one, in place of `score`."
+    )
+    judge_endpoint: str | None = setting(
+        None, "An OpenAI-compatible base URL that serves the judge. Without one, it runs on the driver's CPU."
+    )
+    citation: float = setting(
+        0.2, "Under `protocol.cite`, what an answer earns if all its ids are right.", ge=0
+    )
     floor: float = setting(0.1, "The least that a final answer earns.", ge=0)
     penalty: float = setting(0.2, "For each malformed turn and each ignored control message.", ge=0)
     max_penalty: float = setting(0.4, "The most that penalties add up to.", ge=0)
     utility_weight: float = setting(0.0, "Pays each step's utility, up to its effectiveness.", ge=0)
     function: str | None = setting(
-        None, "`module:name` of a function from a `Trajectory` to a number, in place of the above outcome."
+        None,
+        "`module:name` of a plain or async function from a `Trajectory` to a number, or to a dict of named "
+        "parts, in place of the above outcome.",
     )
     deadline: float = setting(
-        60, "Seconds that one call of that function may take. It is tried three times.", gt=0
+        60,
+        "Seconds that one call of that function or of a judge's endpoint may take. It is tried three times.",
+        gt=0,
     )
 
 
@@ -267,6 +293,12 @@ class LearnerSettings(Section):
 @dataclass(frozen=True)
 class WarmStartSettings(Section):
     episodes: int = setting(0, "Scripted episodes to imitate before RL; 0 is none.", ge=0)
+    teacher: str | None = setting(
+        None, "A stronger chat model that plays the episodes in place of the script. Its right ones are kept."
+    )
+    teacher_endpoint: str | None = setting(
+        None, "An OpenAI-compatible base URL that serves the teacher. Without one, it runs in the driver."
+    )
     epochs: int = setting(1, "Passes over them.", ge=1)
     batch: int = setting(4, "Episodes an update.", ge=1)
     lr: float = setting(2e-4, "The peak learning rate, which decays linearly.", gt=0)

@@ -7,6 +7,7 @@ from urllib.parse import urlsplit
 from deepcontrol_core.errors import UserError
 from retrieval_service.calls import TOKEN_VARIABLE
 from retrieval_service.clients.batching import BatchedRetriever
+from retrieval_service.clients.function import FUNCTION, FunctionRetriever
 from retrieval_service.clients.local import LocalRetriever
 from retrieval_service.clients.remote import DEADLINE, RETRIES, HttpRetriever, ServeRetriever
 from retrieval_service.clients.search_r1 import SearchR1Retriever
@@ -19,10 +20,14 @@ def connect(
 ) -> BatchedRetriever:
     """The service at a URL or under a Serve application's name; at a URL ending in /retrieve, Search-R1's.
 
+    An address of the form `module:name` is a user's search function.
+
     Nothing is contacted before the first call. A call that has no answer after `deadline` seconds or
     `retries` retries raises `RetrievalError`; one that is refused, as for a wrong token, `UserError`.
     `encoder` is for Search-R1 servers only: they give no vectors, so passages are embedded here.
     """
+    if FUNCTION.fullmatch(address):
+        return FunctionRetriever(address, deadline, retries, encoder)
     if ":" not in address and "/" not in address:
         return ServeRetriever(address, deadline, retries)
     try:

@@ -18,7 +18,7 @@ class Format(Protocol):
         """Returns the action in a sampled turn."""
 
     def write(self, action: Action) -> str:
-        """Returns a search, an expansion or an answer as the policy would write it."""
+        """Returns an action as the policy would write it."""
 
     def frame(self, tool: str) -> tuple[str, str]:
         """Returns the text before and after a reply from this tool, or from the user if `tool` is empty."""

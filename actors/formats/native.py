@@ -10,7 +10,7 @@ from typing import Any
 from actors.formats.template import ASSISTANT, REPLY, USER, ChatTemplate, Message
 from actors.tools.interface import Tool, schema_of
 from deepcontrol_core.errors import UserError
-from deepcontrol_core.protocol import Action, fill, is_thinking, without_thoughts
+from deepcontrol_core.protocol import Action, fill, is_thinking, with_instructions, without_thoughts
 from deepcontrol_core.settings import ProtocolSettings, Templates
 
 _AGENT = "Search for the evidence, then reply with the answer alone, in a few words.\nQuestion: {question}"
@@ -42,7 +42,7 @@ class NativeFormat:
         wording = {
             name: text for name, text in defaults.items() if getattr(given, name) == getattr(Templates, name)
         }
-        prompt = given.prompt or PROMPTS.get(protocol.kind, _AGENT)
+        prompt = given.prompt or with_instructions(PROMPTS.get(protocol.kind, _AGENT), protocol)
         self.protocol = replace(protocol, format="native", templates=replace(given, prompt=prompt, **wording))
         self.schemas = [schema_of(tool) for tool in tools.values()]
         self.markup: tuple[str, ...] = (*self._call_tags, "<tool_response>", "</tool_response>")
@@ -67,6 +67,8 @@ class NativeFormat:
     def write(self, action: Action) -> str:
         if action.kind == "answer":
             return fill(self.protocol.templates.answer, text=action.argument) + self._template.turn_ends[0]
+        if action.kind == "tool":
+            return self._written_call(action.argument, action.arguments)
         arguments = {"ids": list(action.ids)} if action.kind == "expand" else {"query": action.argument}
         return self._written_call(action.kind, arguments)
 

@@ -15,6 +15,7 @@ from deepcontrol_core.protocol import (
     Action,
     expand_action,
     fill,
+    with_instructions,
     without_thoughts,
 )
 from deepcontrol_core.settings import ProtocolSettings
@@ -31,9 +32,7 @@ class TagFormat:
                 f"<{name}>{json.dumps(dict.fromkeys(tool.parameters['properties'], '...'))}</{name}>"
             )
             offers += f"{self._examples[name]} {tool.description}\n"
-        prompt = protocol.templates.prompt or PROMPTS[protocol.kind].replace(
-            "Question:", f"{offers}Question:"
-        )
+        prompt = protocol.templates.prompt or with_instructions(PROMPTS[protocol.kind], protocol, offers)
         self.protocol = replace(protocol, format="tags", templates=replace(protocol.templates, prompt=prompt))
         self.schemas: list[dict[str, Any]] = []
         self.stop_strings = tuple(f"</{name}>" for name in (*EXAMPLES, *self._functions))
@@ -60,6 +59,8 @@ class TagFormat:
     def write(self, action: Action) -> str:
         if action.kind == "answer":
             return fill(self.protocol.templates.answer, text=action.argument)
+        if action.kind == "tool":
+            return f"<{action.argument}>{json.dumps(action.arguments, default=str)}</{action.argument}>"
         content = json.dumps({"doc_ids": action.ids}) if action.kind == "expand" else action.argument
         return f"<{action.kind}>{content}</{action.kind}>"
 

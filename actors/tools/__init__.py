@@ -1,4 +1,4 @@
-"""What an agent can call: search, expand, and the functions that `protocol.tools` names."""
+"""What an agent can call: search, expand, a user's functions, and the tools of MCP servers."""
 
 from actors.tools.function import FunctionTool
 from actors.tools.interface import Tool
@@ -17,4 +17,12 @@ def load_tools(protocol: ProtocolSettings) -> dict[str, Tool]:
         if tool.name in (*tools, *TAGS):
             raise UserError(f"protocol.tools: the name {tool.name} is taken. Rename {name}.")
         tools[tool.name] = tool
+    if protocol.mcp:
+        from actors.tools.mcp import served_tools
+
+        for served in served_tools(protocol):
+            if served.name in (*tools, *TAGS):  # Many servers have a `search` of their own.
+                served.name = f"mcp_{served.name}"
+            if tools.setdefault(served.name, served) is not served:
+                raise UserError(f"protocol.mcp: several servers have a tool named {served.name}.")
     return tools

@@ -48,12 +48,21 @@ class FunctionTool:
             return Action("malformed", f"The arguments of {self.name} are wrong. {'; '.join(problems)}.")
 
     async def call(self, action: Action, view: EvidenceView, budget: int) -> Observation:
-        try:
-            result = await call_with_deadline(lambda: self.function(**action.arguments), self.deadline)
-            text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
-            return view.fit(text, budget)
-        except TimeoutError:
-            problem = f"{self.name} gave no result in {self.deadline:g} seconds."
-        except Exception as error:
-            problem = f"{self.name} failed. {type(error).__name__}: {error}"
-        return replace(view.fit(problem, budget), failed=True)
+        return await observed(
+            self.name, lambda: self.function(**action.arguments), self.deadline, view, budget
+        )
+
+
+async def observed(
+    name: str, call: Callable[[], Any], deadline: float, view: EvidenceView, budget: int
+) -> Observation:
+    """Returns a call's result, or else what went wrong with it, as the agent is to see it."""
+    try:
+        result = await call_with_deadline(call, deadline)
+        text = result if isinstance(result, str) else json.dumps(result, ensure_ascii=False, default=str)
+        return view.fit(text, budget)
+    except TimeoutError:
+        problem = f"{name} gave no result in {deadline:g} seconds."
+    except Exception as error:
+        problem = f"{name} failed. {type(error).__name__}: {error}"
+    return replace(view.fit(problem, budget), failed=True)

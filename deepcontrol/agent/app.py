@@ -52,7 +52,7 @@ class AgentReplica:
     async def events(self, asked: Asked) -> AsyncIterator[Event]:
         turns: asyncio.Queue[Turn | None] = asyncio.Queue()
         answering = asyncio.create_task(
-            self.agent.answer(asked.question, turns.put_nowait, asked.temperature, asked.seed)
+            self.agent.answer(asked.question, turns.put_nowait, asked.temperature, asked.seed, asked.history)
         )
         answering.add_done_callback(lambda _: turns.put_nowait(None))
         try:

@@ -1,7 +1,7 @@
 """What an exported model says about itself. It may be published, so it names no path, address or token."""
 
 import json
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -24,7 +24,9 @@ UNSTATED = {
     "template_arguments": {},
     "date": "2027-01-01",
     "tools": (),
+    "mcp": (),
     "tool_deadline": 30,
+    "cite": False,
     "search_tokens": 288,
 }
 WITH_TOOLS = (
@@ -78,7 +80,8 @@ def write_card(settings: Settings, chat: Chat, folder: Path) -> None:
     files = [
         file for file in folder.iterdir() if file.is_file() and file.name not in (PROTOCOL_FILE, "README.md")
     ]
-    MODEL.write(folder, {"protocol": protocol_record(protocol)}, files)
+    unnamed = replace(protocol, mcp=("unnamed",) * len(protocol.mcp))
+    MODEL.write(folder, {"protocol": protocol_record(unnamed)}, files)
     usage = WITH_TOOLS.format(file=TOOLS_FILE) if schemas else ""
     if protocol.format == "tags":
         usage = WITH_TAGS.format(stops=", ".join(f"`{tag}`" for tag in chat.format.stop_strings))

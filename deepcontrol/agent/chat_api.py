@@ -143,7 +143,8 @@ def _finish_reason(answer: Answer) -> str:
 
 
 def _citations(answer: Answer) -> dict[str, Any]:
-    return {"citations": [asdict(citation) for citation in answer.citations]}
+    citations = [asdict(citation) for citation in answer.citations]
+    return {"citations": citations, "abstained": answer.abstained, "question": answer.question}
 
 
 def _usage(answer: Answer) -> dict[str, Any]:

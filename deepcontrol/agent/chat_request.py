@@ -1,6 +1,7 @@
 """A chat request in OpenAI's format. Each field is honoured, cannot affect the answer, or is refused."""
 
 import secrets
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pydantic import BaseModel, Field
@@ -40,6 +41,7 @@ class Asked(NamedTuple):
     temperature: float
     seed: int
     max_tokens: int | None  # of the answer; the protocol limits the steps
+    history: tuple[str, ...] = ()  # the earlier questions and answers, in turn
 
 
 class Part(BaseModel):
@@ -49,6 +51,12 @@ class Part(BaseModel):
 class Message(BaseModel):
     role: str
     content: str | list[Part] | None = None
+
+    @property
+    def text(self) -> str:
+        if isinstance(self.content, list):
+            return "\n".join(part.text or "" for part in self.content)
+        return self.content or ""
 
 
 class Completion(BaseModel, extra="allow"):
@@ -70,7 +78,7 @@ class Completion(BaseModel, extra="allow"):
             )
         seed = secrets.randbits(32) if self.seed is None else self.seed % 2**32
         limit = self.max_completion_tokens or self.max_tokens
-        return Asked(self._question(), self.temperature or 0.0, seed, limit)
+        return Asked(self._question(), self.temperature or 0.0, seed, limit, self._history())
 
     def content(self, answer: str | None) -> str:
         """Returns the answer up to the first of the stop sequences."""
@@ -91,15 +99,19 @@ class Completion(BaseModel, extra="allow"):
             if name not in harmless and value not in _FIXED.get(name, ())
         ][:10]
 
+    def _history(self) -> tuple[str, ...]:
+        """Returns each earlier user message that was answered, followed by its answer."""
+        exchanges = pairwise(message for message in self.messages if message.role in ("user", "assistant"))
+        answered = [pair for pair in exchanges if (pair[0].role, pair[1].role) == ("user", "assistant")]
+        return tuple(message.text for pair in answered for message in pair)
+
     def _question(self) -> str:
         turns = [message for message in self.messages if message.role not in ("system", "developer")]
         if not turns or turns[-1].role != "user":
             raise UserError("End `messages` with a user's question. The agent cannot continue a reply.")
-        content = turns[-1].content or ""
-        if isinstance(content, list):
-            if any(part.text is None for part in content):
-                raise UserError("The agent reads text only.")
-            content = "\n".join(part.text or "" for part in content)
+        parts, content = turns[-1].content, turns[-1].text
+        if isinstance(parts, list) and any(part.text is None for part in parts):
+            raise UserError("The agent reads text only.")
         if not 0 < len(content.strip()) <= QUESTION_CHARACTERS:
             raise UserError(
                 f"The last user message must be a question of 1 to {QUESTION_CHARACTERS:,} characters."

@@ -1,7 +1,7 @@
 """An agent in this process. `ask` is one of these, and so is each replica of `serve`."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
@@ -9,7 +9,9 @@ from actors.chat import Chat, load_tokenizer
 from actors.engines.interface import EngineOptions, Generation, start_engine
 from actors.episode import Episode, Guide, Policy
 from actors.policy import SampledPolicy
+from actors.writers import LocalWriter
 from deepcontrol.agent.answer import Answer
+from deepcontrol.agent.follow_ups import standing_alone
 from deepcontrol.agent.source import open_retriever
 from deepcontrol.cluster import connection
 from deepcontrol.cluster.layout import plan_layout
@@ -45,20 +47,30 @@ class Agent:
         self.retriever = retriever or open_retriever(settings.retrieval)
         self.chat = Chat(load_tokenizer(settings.model), settings.protocol)
         self.engine = start_engine(engine or engine_here(settings))
+        self._writer = LocalWriter(self.engine, self.chat.tokenizer)
         self._runner = asyncio.Runner()  # vLLM stays bound to the loop of its first request
 
-    def ask(self, question: str, watch: Watcher = lambda turn: None) -> Answer:
-        """Answers greedily. `watch` sees each turn as it ends."""
+    def ask(self, question: str, watch: Watcher = lambda turn: None, history: Sequence[str] = ()) -> Answer:
+        """Answers greedily. `watch` sees each turn as it ends.
+
+        `history` holds the conversation so far: a question, its answer, the next question and so on.
+        """
         if asyncio._get_running_loop():
             raise UserError("Inside an event loop, as in a notebook, use `await agent.answer(question)`.")
-        return self._runner.run(self.answer(question, watch))
+        return self._runner.run(self.answer(question, watch, history=history))
 
     async def answer(
-        self, question: str, watch: Watcher = lambda turn: None, temperature: float = 0.0, seed: int = 0
+        self,
+        question: str,
+        watch: Watcher = lambda turn: None,
+        temperature: float = 0.0,
+        seed: int = 0,
+        history: Sequence[str] = (),
     ) -> Answer:
         """As `ask`, for callers with an event loop. Concurrent calls are batched."""
         if not (question := question.strip().encode(errors="replace").decode()):
             raise UserError("The question is empty.")
+        question = await standing_alone(question, history, self._writer)
         request = Request(Question("", question, ()), seed=seed, greedy=temperature < GREEDY_BELOW)
         policy = _Watched(SampledPolicy(self.engine, temperature), watch)
         trajectory = await Episode(request, self.chat, self.retriever, policy, Guide()).run()

@@ -16,7 +16,7 @@ from deepcontrol.training.indexes import FIXED_BY_INDEX, check_index
 from deepcontrol_core import hub
 from deepcontrol_core.config import listed, load_settings
 from deepcontrol_core.errors import UserError
-from deepcontrol_core.settings import RetrievalSettings, Settings
+from deepcontrol_core.settings import RetrievalSettings, RewardSettings, Settings
 from retrieval_service import client
 from retrieval_service.clients.batching import BatchedRetriever
 
@@ -31,28 +31,33 @@ def as_run(name: str | Path) -> RunFolder | None:
 
 
 def agent_settings(
-    name: str, overrides: Sequence[str] = (), config: str | None = None, remote: bool = False
+    name: str,
+    overrides: Sequence[str] = (),
+    config: str | None = None,
+    remote: bool = False,
+    scores: bool = False,
 ) -> Settings:
     """The protocol is the model's own, and the retriever its run's, unless `config` or `overrides` say.
 
     Devices and workers are never inherited: they describe the machine that trained it.
-    A `remote` name is one that only an endpoint knows.
+    A `remote` name is one that only an endpoint knows. For a command that `scores`, the reward is the run's.
     """
     overrides = listed(overrides)
     changed = {override.partition("=")[0] for override in overrides}
-    load_settings(None, [each for each in overrides if not each.startswith(IN_USE)])  # names a typo first
-    if idle := sorted(key for key in changed if not key.startswith(IN_USE) or key == "rollout.temperature"):
+    in_use = (*IN_USE, "reward.") if scores else IN_USE
+    load_settings(None, [each for each in overrides if not each.startswith(in_use)])  # names a typo first
+    if idle := sorted(key for key in changed if not key.startswith(in_use) or key == "rollout.temperature"):
         raise UserError(f"{idle[0]} only affects training. Leave it out.")
 
     protocol: dict[str, Any] = {}
-    retrieval = RetrievalSettings()
+    retrieval, reward = RetrievalSettings(), RewardSettings()
     if not remote and (run := as_run(name)):
         if not run.model.is_dir():
             raise UserError(f"{name} has no model yet. Finish it with the same `deepcontrol train` command.")
         if (step := run.model_step) and (trained_for := len(run.read_metrics())) > step:
             warn(f"{name} has reached step {trained_for}, but its model is step {step}'s until it finishes.")
         trained, name = run.settings(), str(run.model)
-        protocol, retrieval = asdict(trained.protocol), trained.retrieval
+        protocol, retrieval, reward = asdict(trained.protocol), trained.retrieval, trained.reward
         if (index := run.inputs / "index").is_dir():
             retrieval = replace(retrieval, address=None, index=str(index), corpus=())
     if not remote:
@@ -62,7 +67,7 @@ def agent_settings(
         exported = _exported_protocol(name)
         if exported and not protocol and not config:
             _refuse_unasked_code(name, exported, changed)
-        protocol = exported or protocol
+        protocol = exported | {"mcp": protocol.get("mcp", ())} if exported else protocol
     if config:
         given = load_settings(find_config(config))
         protocol = asdict(given.protocol)
@@ -73,8 +78,12 @@ def agent_settings(
     if protocol and "protocol.format" in changed and f"protocol.format={protocol['format']}" not in overrides:
         protocol["templates"] = {"system": protocol["templates"]["system"]}  # The rest is format-specific.
     inherited = [*_overrides("protocol", protocol), *_overrides("retrieval", asdict(retrieval))]
+    inherited += _overrides("reward", asdict(reward) if scores else {})
     if "protocol.kind" in changed and f"protocol.kind={protocol.get('kind')}" not in overrides:
+        inherited.append("protocol.cite=false")
         inherited.append("protocol.templates.prompt=null")  # it offers the other protocol's actions
+    if "protocol.cite" in changed and f"protocol.cite={json.dumps(protocol.get('cite'))}" not in overrides:
+        inherited.append("protocol.templates.prompt=null")  # It says whether to cite.
     settings = replace(load_settings(None, [*inherited, *overrides]), model=name)
     if settings.protocol.kind == "direct":
         return replace(settings, retrieval=RetrievalSettings())
@@ -136,6 +145,8 @@ def _exported_protocol(name: str) -> dict[str, Any] | None:
 
 def _refuse_unasked_code(name: str, protocol: dict[str, Any], changed: set[str]) -> None:
     """A model may come from anyone, so the code that it names runs only if the user names it too."""
+    if protocol["mcp"] and "protocol.mcp" not in changed:
+        raise UserError(f"{name} was trained with the tools of an MCP server. Name it with protocol.mcp.")
     for key, names_code in (
         ("tools", protocol["tools"]),
         ("format", protocol["format"] not in ("native", "tags")),

@@ -37,16 +37,7 @@ def ask(
     if as_json:
         print(json.dumps(asdict(answer)))
         return
-    lines = [f"\nAnswer: {answer.text}" if answer.text else f"\nNo answer ({answer.end.replace('_', ' ')})."]
-    if answer.text and not any(citation.has_answer for citation in answer.citations):
-        lines.append("Nothing that the agent read contains these words.")
-    for number, citation in enumerate(answer.citations, 1):
-        notes = [
-            f"passage {citation.id}" if citation.id else "summary",
-            *["has the answer"] * citation.has_answer,
-        ]
-        lines.append(f"[{number}] {citation.title} ({', '.join(notes)})\n    {citation.text}")
-    print(printable("\n".join(lines)))
+    print(printable(f"\n{answer.described()}"))
 
 
 @app.command()

@@ -60,7 +60,8 @@ def evaluate(
     if as_json:
         print(json.dumps(results | {"folder": str(evaluation.path)}))
     else:
-        shown = (tables.score_table, tables.outcome_table, tables.depth_table)
+        shown = [tables.score_table, tables.outcome_table, tables.depth_table]
+        shown += [tables.trust_table] * bool(results["trust"])
         print(printable("\n\n".join(tables.as_text(table(results)) for table in shown)))
     say(f"The results and trajectories are in {evaluation.path}")
     if results["failed"]:

@@ -13,7 +13,6 @@ from deepcontrol.demo.tiny_model import write_tiny_model
 from deepcontrol.doctor.findings import Finding, failure, verdict
 from deepcontrol.training.answerable import finds_answer
 from deepcontrol.training.loop import Trainer
-from deepcontrol.training.rewards import reward_episodes
 from deepcontrol.training.run import train
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.records import Request, Trajectory
@@ -113,7 +112,7 @@ async def _learner(trainer: Trainer) -> tuple[bool, str]:
 
 async def _log_probabilities(trainer: Trainer) -> tuple[bool, str]:
     """Gives the learner new episodes, since those of a step may have been sampled from older weights."""
-    episodes = await reward_episodes(await _episodes(trainer), trainer.settings)
+    episodes = await trainer.rewarded(await _episodes(trainer))
     metrics = await trainer.job.call("The learner: step", trainer.learner.call("step", episodes))
     gap, limit = metrics["logprob_gap"], MAX_GAP[trainer.settings.dtype]
     detail = f"After training, engine and learner differ by {gap:.2g} a token; the limit is {limit:g}"

@@ -19,7 +19,7 @@ from deepcontrol.evaluation.pairing import (
 )
 from deepcontrol.evaluation.setup import digest
 from deepcontrol.evaluation.statistics import paired_difference
-from deepcontrol.evaluation.summary import SCORES
+from deepcontrol.evaluation.summary import scores_in
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol_core.config import listed
 from deepcontrol_core.errors import UserError
@@ -86,9 +86,11 @@ def compare_evaluations(rows: Predictions, named: Mapping[Evaluation, str]) -> d
         sides = " and ".join(named[each] for each in rows)
         raise UserError(f"{sides} share no question. Evaluate them on the same files.")
 
+    scores = scores_in(row for each in rows.values() for row in each.values())
+
     def describe(system: list[Evaluation], among: list[list[Key]]) -> Row:
         described: Row = {"count": sum(map(len, among))}
-        for score in SCORES:
+        for score in scores:
             baseline, own = (
                 score_arrays([rows[each] for each in side], among, score) for side in (systems[0], system)
             )

@@ -7,7 +7,8 @@ from typing import Literal
 
 from deepcontrol.evaluation.pairing import ByQuestion, by_question, mean_score, score_arrays, shared_questions
 from deepcontrol.evaluation.statistics import Difference, paired_difference
-from deepcontrol.evaluation.tables import Table, interval
+from deepcontrol.evaluation.summary import scores_in
+from deepcontrol.evaluation.tables import SCORES, Table, interval
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.validations import BASE, WARM_START, Validations
 from deepcontrol_core.errors import UserError
@@ -24,7 +25,7 @@ WORDS: dict[Verdict, str] = {"helped": "a gain", "hurt": "a loss", "unclear": "c
 
 @dataclass(frozen=True)
 class Gain:
-    """The change in exact match between two stages of a run."""
+    """The change in score between two stages of a run."""
 
     start: str  # the stages, as `Validations` names them
     end: str
@@ -46,6 +47,7 @@ class Gains:
     rl: Gain | None = None
     questions: int = 0
     reason: str = ""  # why there is no total
+    score: str = "em"  # or `judged`, in a run with a judge
 
     @property
     def verdict(self) -> Verdict:
@@ -67,7 +69,7 @@ class Gains:
 
 
 def training_gains(run: RunFolder) -> Gains:
-    """Returns the paired gains in exact match, or the reason why the run's validations do not tell."""
+    """Returns the paired gains, or the reason why the run's validations do not tell."""
     validations = Validations(run.path)
     stored = validations.stages()
     if BASE not in stored:
@@ -82,7 +84,10 @@ def training_gains(run: RunFolder) -> Gains:
     if not (datasets := shared_questions(list(rows.values()))):
         return Gains(reason="Its validations before and after training share no question.")
     pooled = [key for keys in datasets.values() for key in keys]  # as `validation_em` pools them
-    scores = {stage: score_arrays([rows[stage]], [pooled], "em") for stage in stages}
+    score = (
+        "judged" if "judged" in scores_in(row for each in rows.values() for row in each.values()) else "em"
+    )
+    scores = {stage: score_arrays([rows[stage]], [pooled], score) for stage in stages}
 
     def gain(start: str, end: str) -> Gain:
         before, after = scores[start], scores[end]
@@ -93,17 +98,21 @@ def training_gains(run: RunFolder) -> Gains:
         warm_start=gain(BASE, WARM_START) if WARM_START in stages else None,
         rl=gain(stages[-2], last) if last != WARM_START else None,
         questions=len(pooled),
+        score=score,
     )
 
 
 def describe_gains(gains: Gains) -> str:
     """Returns a few plain lines. They claim a gain only where its whole interval is above zero."""
-    lines = ["  {} ({}): EM {}, {}, {}".format(*row) for row in gains_table(gains)[1:]]
+    lines = [
+        "  {} ({}): {score} {}, {}, {}".format(*row, score=SCORES[gains.score])
+        for row in gains_table(gains)[1:]
+    ]
     return "\n".join([gains.headline, *lines, gains.basis]) if lines else gains.headline
 
 
 def gains_table(gains: Gains) -> Table:
-    return [["Part", "Stages", "EM", "Change [95%]", "Verdict"]] + [
+    return [["Part", "Stages", SCORES[gains.score], "Change [95%]", "Verdict"]] + [
         [
             name,
             f"{stage_name(gain.start)} to {stage_name(gain.end)}",

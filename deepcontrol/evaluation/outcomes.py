@@ -3,6 +3,7 @@
 from collections.abc import Iterable, Iterator
 
 from deepcontrol.evaluation.folder import Row
+from deepcontrol_core.citations import is_unanswerable
 from deepcontrol_core.evidence import Retriever
 from deepcontrol_core.protocol import ACTIONS
 from deepcontrol_core.scores import contains_answer, is_yes_or_no
@@ -77,7 +78,7 @@ def outcome(row: Row, kind: str, labelled: set[str]) -> str:
         retrieved, in_corpus = wanted <= retrieved_ids(row), True
         if kind == "evidence" and answer_seen(row) is None and not is_yes_or_no(row["golden_answers"]):
             seen = None  # The excerpts left the answer out.
-    elif not is_yes_or_no(row["golden_answers"]):
+    elif not (is_yes_or_no(row["golden_answers"]) or is_unanswerable(row["golden_answers"])):
         seen = row["answer_seen"] if "answer_seen" in row else answer_seen(row)
         retrieved = row.get("answer_retrieved", None if kind in PARTLY_SHOWN else False)
         in_corpus = row.get("answer_in_corpus")
@@ -85,7 +86,7 @@ def outcome(row: Row, kind: str, labelled: set[str]) -> str:
         retrieved = False
     searched_on = seen is not None and any(step["turns"][0] > seen for step in row["steps"])
 
-    if row["em"]:
+    if row.get("judged", row["em"]):
         return "correct_searched_on" if searched_on else "correct"
     if row["prediction"] is None and any(turn["action"] == "malformed" for turn in row["turns"]):
         return "malformed"

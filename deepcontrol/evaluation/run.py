@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
-from contextlib import AbstractAsyncContextManager, nullcontext, suppress
+from contextlib import AbstractAsyncContextManager, aclosing, nullcontext, suppress
 from dataclasses import replace
 from importlib.metadata import distributions
 from pathlib import Path
@@ -18,6 +18,7 @@ from deepcontrol.evaluation.folder import IN_RUN, Evaluation
 from deepcontrol.evaluation.outcomes import labelled_datasets, locate_answer
 from deepcontrol.evaluation.runners import Runner
 from deepcontrol.evaluation.setup import describe, digest, recipe
+from deepcontrol.rewards.reward import Reward
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.lines import read_lines
 from deepcontrol.runs.trajectories import as_row
@@ -28,8 +29,9 @@ from deepcontrol.training.metrics import answer_metrics, usable
 from deepcontrol_core import hub
 from deepcontrol_core.config import listed
 from deepcontrol_core.errors import RetrievalError, UserError
+from deepcontrol_core.extensions import load_function
 from deepcontrol_core.records import Request, Trajectory
-from deepcontrol_core.settings import ProtocolSettings
+from deepcontrol_core.settings import RewardSettings, Settings
 
 TRIES = 3
 BATCH = 8  # times the episodes that run at once; it bounds memory, and the work spent on a dead service
@@ -59,7 +61,8 @@ def evaluate(
             raise UserError("--endpoint takes a base URL, such as http://127.0.0.1:8000/v1.")
         overrides = [f"rollout.concurrency={runners.ENDPOINT_CONCURRENCY}", *listed(overrides)]
     run = None if endpoint else as_run(model)
-    settings = agent_settings(str(model), overrides, config, remote=bool(endpoint))
+    settings = agent_settings(str(model), overrides, config, remote=bool(endpoint), scores=True)
+    settings = replace(settings, reward=_usable_reward(settings.reward, listed(overrides)))
     sources = listed(questions) or _validation_files(run)
     asked = read_datasets(sources, limit, question_field, answer_field, run.settings().data if run else None)
     if endpoint:
@@ -86,7 +89,7 @@ def evaluate(
             settings = replace(settings, retrieval=indexed(settings.retrieval, index))
             runner, needs_ray = runners.choose(settings, endpoint)
             with connection.connect() if needs_ray else nullcontext():
-                failures = stopping.run(_run_all(runner, pending, settings.protocol, evaluation))
+                failures = stopping.run(_run_all(runner, pending, settings, evaluation))
         labelled = labelled_datasets(read_lines(evaluation.trajectories))
         rows = enumerate(read_lines(evaluation.trajectories), 1)
         predictions = [summary.prediction(row, kind, labelled) | {"line": line} for line, row in rows]
@@ -110,6 +113,17 @@ def evaluate(
             f"{failures[min(failures)]} The same command runs them again."
         )
     return evaluation
+
+
+def _usable_reward(settings: RewardSettings, overrides: Sequence[str]) -> RewardSettings:
+    """A run's own function may be out of reach here, and the other scores do not need it."""
+    if settings.function and f"reward.function={settings.function}" not in overrides:
+        try:
+            load_function(settings.function, "reward.function")
+        except UserError as error:
+            warn(f"{error} The built-in reward stands in for it.")
+            return replace(settings, function=None)
+    return settings
 
 
 def _training(run: RunFolder) -> dict[str, object]:
@@ -138,7 +152,7 @@ def _validation_files(run: RunFolder | None) -> list[str]:
 async def _run_all(
     starting: AbstractAsyncContextManager[Runner],
     requests: Sequence[Request],
-    protocol: ProtocolSettings,
+    settings: Settings,
     evaluation: Evaluation,
 ) -> dict[int, str]:
     """Returns why each question that is still without an episode has none."""
@@ -148,9 +162,12 @@ async def _run_all(
         if isinstance(result, str) or not usable([result]):
             failures[request.group] = result if isinstance(result, str) else RETRIEVER_FAILED
             return
+        if (result := await reward.for_scoring(result)).failed:
+            failures[request.group] = reward.problem
+            return
         row = as_row(result) | answer_metrics([result])
         with suppress(RetrievalError):  # the score stands; only the cause of a miss stays unknown
-            row |= await locate_answer(row, runner.retriever, protocol)
+            row |= await locate_answer(row, runner.retriever, settings.protocol)
         evaluation.append(row)
         del failures[request.group]
         advance(1)
@@ -170,7 +187,7 @@ async def _run_all(
             raise first from None
         return [request for request in batch if request.group in failures]
 
-    async with starting as runner:
+    async with aclosing(Reward(settings.reward, evaluation.path)) as reward, starting as runner:
         evaluation.note_engine(runner.engine)
         size = BATCH * runner.capacity
         with progress("Evaluating", len(requests)) as advance:

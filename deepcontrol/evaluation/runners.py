@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
-from contextlib import AbstractAsyncContextManager, asynccontextmanager, closing
+from contextlib import AbstractAsyncContextManager, aclosing, asynccontextmanager, closing
 from dataclasses import dataclass
 from importlib.metadata import version
 
@@ -35,11 +35,15 @@ class Runner:
 def choose(settings: Settings, endpoint: str | None) -> tuple[AbstractAsyncContextManager[Runner], bool]:
     """The runner to start, and whether it needs Ray. One CPU worker does not repay Ray's slow start."""
     if endpoint:
-        return _at_endpoint(settings, endpoint), connection.require_for(settings.retrieval.address)
+        from actors.endpoint_client import KEY_VARIABLE
+
+        return at_endpoint(settings, endpoint, KEY_VARIABLE), connection.require_for(
+            settings.retrieval.address
+        )
     if connection.is_absent():
         layout = cluster_layout(settings, training=False)
         if (layout.workers, layout.engine.kind) == (1, "transformers"):
-            return _on_own_engine(settings), False
+            return on_own_engine(settings), False
     return _on_cluster(settings), True
 
 
@@ -64,7 +68,7 @@ async def _on_cluster(settings: Settings) -> AsyncIterator[Runner]:
 
 
 @asynccontextmanager
-async def _on_own_engine(settings: Settings) -> AsyncIterator[Runner]:
+async def on_own_engine(settings: Settings) -> AsyncIterator[Runner]:
     options, chat = engine_here(settings), Chat(load_tokenizer(settings.model), settings.protocol)
     say(f"Running here: {_described(options)}")
     with closing(start_engine(options)) as engine:
@@ -73,12 +77,13 @@ async def _on_own_engine(settings: Settings) -> AsyncIterator[Runner]:
 
 
 @asynccontextmanager
-async def _at_endpoint(settings: Settings, url: str) -> AsyncIterator[Runner]:
+async def at_endpoint(settings: Settings, url: str, key_variable: str) -> AsyncIterator[Runner]:
     from actors.endpoint import EndpointPolicy, endpoint_chat
+    from actors.endpoint_client import EndpointClient
 
-    chat, policy = endpoint_chat(settings.protocol), EndpointPolicy(url, settings.model)
+    chat, client = endpoint_chat(settings.protocol), EndpointClient(url, settings.model, key_variable)
     name = "an endpoint, with estimated token counts"
-    async with policy.client, _here(settings, chat, policy, name) as runner:
+    async with aclosing(client), _here(settings, chat, EndpointPolicy(client), name) as runner:
         yield runner
 
 

@@ -14,14 +14,14 @@ from deepcontrol.runs.folder import MAY_CHANGE, RunFolder
 from deepcontrol.training.indexes import INDEX_OPTIONS
 from deepcontrol_core.config import differences, from_yaml
 from deepcontrol_core.records import Question
-from deepcontrol_core.settings import RetrievalSettings, Settings
+from deepcontrol_core.settings import RetrievalSettings, RewardSettings, Settings
 from retrieval_service.index.manifest import read_manifest
 
 MODEL_FILES = (".safetensors", ".bin", ".json", ".jinja")
 
 
 def describe(settings: Settings, questions: Sequence[Question], endpoint: str | None) -> dict[str, Any]:
-    return {
+    return _reward(settings.reward) | {
         "model": {"name": settings.model, "endpoint": _without_secrets(endpoint)}
         if endpoint
         else _weights(settings.model),
@@ -53,6 +53,11 @@ def shapes_training(key: str) -> bool:
 
 def digest(value: Any) -> str:
     return hashlib.sha256(json.dumps(value, sort_keys=True).encode()).hexdigest()
+
+
+def _reward(settings: RewardSettings) -> dict[str, Any]:
+    named = {"judge": settings.judge, "function": settings.function}
+    return {"reward": named} if any(named.values()) else {}
 
 
 def _weights(model: str) -> dict[str, Any]:

@@ -6,6 +6,12 @@ from typing import Any
 from deepcontrol.evaluation.outcomes import OUTCOMES
 
 Table = list[list[str]]
+SCORES = {"em": "EM", "f1": "F1", "judged": "Judged"}
+TRUST = {
+    "citation_precision": "Cited ids that support the answer",
+    "abstained_rightly": "Abstained, where there is no answer",
+    "abstained_wrongly": "Abstained, where there is one",
+}
 COSTS = {"searches": "Searches", "expansions": "Expands", "tokens": "Tokens", "sampled_tokens": "Written"}
 
 
@@ -14,10 +20,11 @@ def interval(estimate: dict[str, float], sign: str = "") -> str:
 
 
 def score_table(results: dict[str, Any]) -> Table:
-    rows = [["Data set", "Questions", "EM [95%]", "F1 [95%]", *COSTS.values()]]
+    scores = _scores(results["mean"])
+    rows = [["Data set", "Questions", *(f"{title} [95%]" for title in scores.values()), *COSTS.values()]]
     for name, part in parts(results):
         costs = [f"{part[cost]:,.{0 if 'tokens' in cost else 2}f}" for cost in COSTS]
-        rows.append([name, f"{part['count']:,}", interval(part["em"]), interval(part["f1"]), *costs])
+        rows.append([name, f"{part['count']:,}", *(interval(part[score]) for score in scores), *costs])
     return rows
 
 
@@ -36,13 +43,31 @@ def depth_table(results: dict[str, Any]) -> Table:
     ]
 
 
+def trust_table(results: dict[str, Any]) -> Table:
+    rates = results.get("trust", {}).items()
+    return [["Rate", "Episodes", "Mean"]] + [
+        [TRUST[k], f"{r['count']:,}", f"{r['value']:.1%}"] for k, r in rates
+    ]
+
+
+def _scores(part: dict[str, Any]) -> dict[str, str]:
+    return {score: title for score, title in SCORES.items() if score in part}
+
+
 def comparison_table(comparison: dict[str, Any]) -> Table:
-    rows = [["System", "Data set", "EM", "Difference [95%]", "p", "F1", "Difference [95%]", "p"]]
+    scores = _scores(comparison["systems"][0]["mean"])
+    rows = [
+        [
+            "System",
+            "Data set",
+            *(cell for title in scores.values() for cell in (title, "Difference [95%]", "p")),
+        ]
+    ]
     for system in comparison["systems"]:
         label = system["name"] + (f" ({len(system['seeds'])} seeds)" if len(system["seeds"]) > 1 else "")
         for name, part in parts(system):
             rows.append([label, name])
-            for score in ("em", "f1"):
+            for score in scores:
                 gap = part.get(f"{score}_difference")
                 test = [interval(gap, "+"), f"{gap['p']:.2g}"] if gap else ["baseline", ""]
                 rows[-1] += [f"{part[score]:.3f}", *test]

@@ -35,7 +35,7 @@ MAY_CHANGE = (
     *("learner.ranks", "learner.pack_tokens", "learner.recompute", "learner.compile", "learner.offload"),
     *("train.steps", "train.checkpoint_every", "train.keep", "train.storage", "train.validate_every"),
     *("train.deadline", "train.patience", "train.stop_on_collapse", "train.minutes"),
-    *("reward.deadline", "protocol.tool_deadline"),
+    *("reward.deadline", "reward.judge_endpoint", "warm_start.teacher_endpoint", "protocol.tool_deadline"),
 )
 RUN = Kind("run", "run.json", (), "Restore the file from a copy; each checkpoint holds one.")
 # Saved settings spell out every section. A file that was cut short would otherwise read as the defaults.

@@ -24,6 +24,7 @@ HEADLINE = (
     "kl",
     "logprob_gap",
     "validation_em",
+    "validation_judged",
     "seconds",
 )
 POOL = 16  # Steps are pooled until they hold this many unguided episodes, since fewer would be noise.
@@ -101,7 +102,7 @@ class Journal:
         metrics["alert_collapse"] = int(has_collapsed(self.rewards))
         self.folder.log(metrics, trajectories)
         recent = fmean(self.rewards[-WINDOW:]) if self.rewards else None
-        score = metrics.get("validation_em") if self.validates else recent
+        score = metrics.get("validation_judged", metrics.get("validation_em")) if self.validates else recent
         self.progress = replace(self.progress, step=step, score=score)
         for listener in self.listeners:
             listener(metrics)

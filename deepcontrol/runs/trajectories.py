@@ -5,18 +5,23 @@ from dataclasses import asdict
 from textwrap import indent
 from typing import Any
 
+from deepcontrol_core.citations import citation_precision
 from deepcontrol_core.records import Trajectory
 from deepcontrol_core.scores import exact_match, f1
 
 
 def as_row(trajectory: Trajectory) -> dict[str, Any]:
     request, answers = trajectory.request, trajectory.request.question.golden_answers
+    precision = citation_precision(trajectory)
     return {
         **asdict(request.question),
         "prediction": trajectory.answer,
         "em": exact_match(trajectory.answer, answers),
         "f1": f1(trajectory.answer, answers),
         "reward": trajectory.reward,
+        **({"parts": trajectory.parts} if trajectory.parts else {}),
+        **({} if trajectory.judged is None else {"judged": trajectory.judged}),
+        **({} if precision is None else {"citation_precision": precision}),
         "end": trajectory.end,
         "mode": request.mode,
         "version": request.version,

@@ -14,12 +14,12 @@ from deepcontrol.demo.world import write_world
 from deepcontrol.runs.telemetry import require_loggers
 from deepcontrol.training.indexes import FIXED_BY_INDEX, check_index, indexed
 from deepcontrol_core.errors import UserError
+from deepcontrol_core.extensions import load_function
 from deepcontrol_core.files import replace_text, replacing_folder
 from deepcontrol_core.questions import read_questions
 from deepcontrol_core.records import Question
 from deepcontrol_core.scores import normalize
-from deepcontrol_core.settings import DataSettings, RetrievalSettings, Settings
-from learner.reward import outcome_function
+from deepcontrol_core.settings import DataSettings, RetrievalSettings, RewardSettings, Settings
 
 TINY_MODEL, HELD_OUT = "tiny-model", "held-out.jsonl"
 MAX_EPISODES = 100_000  # the driver and each learner rank hold all of a step's
@@ -45,7 +45,7 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
         raise UserError(
             f"A step has at most {MAX_EPISODES:,} episodes. Lower train.questions or train.samples."
         )
-    outcome_function(settings.reward)
+    _check_reward(settings.reward)
     require_loggers(settings)
     _try_extensions(settings)
     if data.world:
@@ -105,6 +105,15 @@ def hold_out(questions: list[Question], data: DataSettings) -> tuple[list[Questi
     pairs = list(zip(wordings, questions, strict=True))
     validation = {wording: question for wording, question in pairs if wording in held}
     return [question for wording, question in pairs if wording not in held], list(validation.values())
+
+
+def _check_reward(settings: RewardSettings) -> None:
+    if settings.function:
+        load_function(settings.function, "reward.function")
+    if settings.judge and not settings.judge_endpoint:
+        from deepcontrol.agent.writers import writer_settings
+
+        writer_settings(settings.judge)
 
 
 def _try_extensions(settings: Settings) -> None:

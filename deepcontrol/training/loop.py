@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import aclosing, asynccontextmanager, contextmanager
 from dataclasses import replace
 from statistics import fmean
 from typing import Any
@@ -19,17 +19,17 @@ from deepcontrol.cluster.layout import Layout
 from deepcontrol.cluster.mirror import Mirror
 from deepcontrol.cluster.pairing import actor_places
 from deepcontrol.console import progress, say, warn
+from deepcontrol.rewards.reward import Reward
 from deepcontrol.runs.journal import Journal
 from deepcontrol.runs.model_folder import export_model
 from deepcontrol.runs.validations import BASE, WARM_START, Validations, stage_of
-from deepcontrol.training import check, warm_start
+from deepcontrol.training import check, teaching, warm_start
 from deepcontrol.training.batches import evaluation_requests, refill_requests, step_requests
 from deepcontrol.training.budget import Budget
 from deepcontrol.training.coefficients import scheduled_values
 from deepcontrol.training.inputs import Inputs
-from deepcontrol.training.metrics import answer_metrics, diagnose, step_metrics, usable
+from deepcontrol.training.metrics import answer_metrics, diagnose, reward_metrics, step_metrics, usable
 from deepcontrol.training.refill import Batch, refill
-from deepcontrol.training.rewards import reward_episodes
 from deepcontrol.training.rollouts import Rollouts
 from deepcontrol.training.weight_sync import WeightSync
 from deepcontrol_core.errors import ExtensionError, TrainingError
@@ -64,6 +64,7 @@ class Trainer:
         chat = Chat(load_tokenizer(settings.model), settings.protocol)
         probe = chat.prompt(inputs.train[0].question)[:PROBE_TOKENS]
         self.sync = WeightSync(self.learner, self.rollouts, layout, probe)
+        self.reward = Reward(settings.reward, journal.folder.path)
         self._bad_steps = 0
         self._is_mid_step = self._is_stopping = False
         self._learning: asyncio.Future = asyncio.ensure_future(asyncio.sleep(0))
@@ -144,12 +145,15 @@ class Trainer:
 
         async def more(groups: range) -> list[Trajectory]:
             episodes = await self.rollouts.run_patiently(refill_requests(*draw, groups), patience)
-            return await reward_episodes(episodes, self.settings)
+            return await self.rewarded(episodes)
 
         trajectories = await self.rollouts.run_patiently(step_requests(*draw), patience)
         if problem := diagnose(usable(trajectories), self.settings.protocol):
             warn(f"Step {step}: {problem}")
-        return schedule, await refill(await reward_episodes(trajectories, self.settings), self.settings, more)
+        return schedule, await refill(await self.rewarded(trajectories), self.settings, more)
+
+    async def rewarded(self, episodes: list[Trajectory]) -> list[Trajectory]:
+        return await self.reward.of_all(episodes, retold=self.settings.learner.imitation > 0)
 
     async def _learn(
         self, metrics: dict[str, Any], schedule: Schedule, batch: Batch, ahead: asyncio.Task | None
@@ -198,12 +202,14 @@ class Trainer:
         with progress("Validating", len(requests)) as advance:
             patience = self.settings.train.patience
             episodes = await self.rollouts.run_patiently(requests, patience, RETRIES, lambda _: advance(1))
+        episodes = await asyncio.gather(*map(self.reward.for_scoring, episodes))
         self._validation_seconds = time.monotonic() - start
         if failed := len(episodes) - len(usable(episodes)):
-            warn(f"The retriever kept failing {failed} validation episodes, so there is no score.")
+            culprit = "judge" if any(episode.end == "reward_failed" for episode in episodes) else "retriever"
+            warn(f"The {culprit} kept failing {failed} validation episodes, so there is no score.")
             return {}
         Validations(self.journal.folder.path).write(stage, episodes)
-        metrics = answer_metrics(episodes) | {"episodes": len(episodes)}
+        metrics = answer_metrics(episodes) | reward_metrics(episodes) | {"episodes": len(episodes)}
         if stage in (BASE, WARM_START):
             say(
                 f"Validation of the {stage} model: EM {metrics['em']:.3f}, {metrics['searches']:.2f} searches"
@@ -212,7 +218,11 @@ class Trainer:
 
     async def _imitate(self) -> None:
         seconds = self.settings.warm_start.share * self.budget.seconds
-        episodes = await warm_start.demonstrations(self.rollouts, self.inputs.train, self.settings)
+        if self.settings.warm_start.teacher:
+            episodes = await teaching.replayed(self.inputs, self.journal.folder, self.job.retriever)
+        else:
+            episodes = await warm_start.demonstrations(self.rollouts, self.inputs.train, self.settings)
+        source = "of the teacher's" if self.settings.warm_start.teacher else "scripted"
         await self._leave_gpus_to_learner()
         count, losses, start = 0, [], time.monotonic()
         with progress("Warm start", len(episodes) * self.settings.warm_start.epochs) as advance:
@@ -221,7 +231,7 @@ class Trainer:
                 count += len(batch)
                 advance(len(batch))
         say(
-            f"Warm start: {count} scripted episodes in {time.monotonic() - start:.0f} s, "
+            f"Warm start: {count} {source} episodes in {time.monotonic() - start:.0f} s, "
             f"last loss {fmean(losses[-8:]):.3f}"
         )
 
@@ -304,4 +314,5 @@ async def start_trainer(inputs: Inputs, journal: Journal) -> AsyncIterator[Train
         await check.require_encoder(inputs, job.retriever)
         for finding in await check.describe_data(inputs, job.retriever, check.QUICK_SAMPLE):
             say(finding)
-        yield trainer
+        async with aclosing(trainer.reward):
+            yield trainer

@@ -36,6 +36,17 @@ def answer_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None
     }
 
 
+def reward_metrics(episodes: Sequence[Trajectory]) -> dict[str, float | None]:
+    """Returns the mean reward, that of each of its parts, and the share of answers that a judge accepted."""
+    rewarded = [t for t in episodes if t.parts]
+    names = dict.fromkeys(name for t in rewarded for name in t.parts)
+    parts = {f"reward_{name}": mean(t.parts.get(name, 0) for t in rewarded) for name in names}
+    judged = mean(t.judged for t in rewarded)
+    return (
+        parts | {"reward": mean(t.reward for t in rewarded)} | ({} if judged is None else {"judged": judged})
+    )
+
+
 def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -> dict[str, float | None]:
     episodes, ends = usable(trajectories), Counter(t.end for t in trajectories)
     turns = [turn for t in episodes for turn in t.turns]
@@ -43,11 +54,12 @@ def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -
     guidance = Counter(turn.guidance.kind for turn in turns if turn.guidance)
     unguided = [t for t in episodes if t.request.mode != "controlled"]
     return {
+        **reward_metrics(episodes),
         "reward_unguided": mean(t.reward for t in unguided),
         "em_unguided": mean(exact_match(t.answer, t.request.question.golden_answers) for t in unguided),
         "episodes_unguided": len(unguided),
         "reward": mean(t.reward for t in episodes),
-        "reward_base": mean(reward.base(t, settings) for t in episodes),
+        "reward_base": mean(reward.base(t, settings, t.judged) for t in episodes),
         "reward_penalty": mean(reward.penalty(t, settings) for t in episodes),
         **answer_metrics(episodes),
         "episodes": len(episodes),
@@ -67,7 +79,9 @@ def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -
 def diagnose(episodes: Sequence[Trajectory], protocol: ProtocolSettings) -> str | None:
     """Why a step can teach nothing about searching, if so, with a sample of what the policy wrote."""
     searched = (
-        "search" not in ACTIONS[protocol.kind] or bool(protocol.tools) or any(t.steps for t in episodes)
+        "search" not in ACTIONS[protocol.kind]
+        or bool(protocol.tools or protocol.mcp)
+        or any(t.steps for t in episodes)
     )
     if searched and any(t.end == "answered" and not t.violations for t in episodes):
         return None

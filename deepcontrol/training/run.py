@@ -102,6 +102,10 @@ async def _run(settings: Settings, inputs: Inputs, journal: Journal, script: Scr
     from deepcontrol.runs.telemetry import telemetry
     from deepcontrol.training.loop import start_trainer
 
+    if settings.warm_start.teacher and not (journal.folder.has_learnt or journal.progress.step):
+        from deepcontrol.training.teaching import run_teacher
+
+        await run_teacher(inputs, journal.folder)  # The actors start later, so it has the GPU to itself.
     with telemetry(inputs.settings, journal.folder.path, journal.progress.step + 1) as record:
         journal.listeners.append(record)
         async with start_trainer(inputs, journal) as trainer:

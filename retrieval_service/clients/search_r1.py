@@ -7,7 +7,7 @@ or embed what another one found.
 import asyncio
 import json
 import threading
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from functools import cache
 from hashlib import blake2b
 from typing import Any
@@ -80,18 +80,25 @@ class SearchR1Retriever(HttpRetriever):
         todo = [item for item in results if item.query and item.k]
         topk = min(4 * max(item.k for item in items), MAX_TOPK)
         while todo:
-            # Without scores, their server fails.
-            body = {"queries": [item.query for item in todo], "topk": topk, "return_scores": True}
-            answer = (await self._request("POST", self.address, body))["result"]
             deeper = []
-            for item, entries in zip(todo, answer, strict=True):
-                # FAISS fills a ranking that is longer than its index with the lowest float.
-                found = [_read(entry) for entry in entries if entry["score"] > -1e30]
+            for item, found in zip(todo, await self._rank([item.query for item in todo], topk), strict=True):
                 results[item] = self._hits(found, item.k)
                 if len(results[item]) < item.k and len(found) == topk < MAX_TOPK:
                     deeper.append(item)
             todo, topk = deeper, min(4 * topk, MAX_TOPK)
         return [results[item] for item in items]
+
+    async def _rank(self, queries: list[str], topk: int) -> list[list[Found]]:
+        body = {
+            "queries": queries,
+            "topk": topk,
+            "return_scores": True,
+        }  # Without scores, their server fails.
+        answer = (await self._request("POST", self.address, body))["result"]
+        # FAISS fills a ranking that is longer than its index with the lowest float.
+        return [
+            [as_found(e["document"], e["score"]) for e in entries if e["score"] > -1e30] for entries in answer
+        ]
 
     def _hits(self, ranked: list[Found], k: int) -> list[Hit]:
         sources: dict[str | Found, list[Found]] = {}
@@ -120,8 +127,7 @@ class SearchR1Retriever(HttpRetriever):
         ]
 
 
-def _read(entry: dict[str, Any]) -> Found:
-    document = entry["document"]
+def as_found(document: Mapping[str, Any], score: float) -> Found:
     if "contents" in document:
         title, text = title_and_text("", document["contents"])
     else:
@@ -129,7 +135,7 @@ def _read(entry: dict[str, Any]) -> Found:
     name = document.get("id")
     if name is None:  # their BM25 hits
         name = blake2b(f"{title}\n{text}".encode(errors="replace"), digest_size=8).hexdigest()
-    return str(name), title, text, float(entry["score"])
+    return str(name), title, text, float(score)
 
 
 def _pack(title: str, ids: Sequence[str], texts: Sequence[str], kind: str = "s") -> str:

@@ -26,7 +26,7 @@ def questions(tmp_path):
 def endpoint(monkeypatch):
     """A chat endpoint on loopback. `write` maps the messages to a text, an HTTP status, or both a
     status and a body."""
-    monkeypatch.setattr("actors.endpoint.RETRIES", 0)
+    monkeypatch.setattr("actors.endpoint_client.RETRIES", 0)
     state = SimpleNamespace(write=reader, requests=[], keys=set())
 
     class Handler(BaseHTTPRequestHandler):

@@ -1,8 +1,5 @@
-from dataclasses import replace
-
 import pytest
 
-from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.records import Question, SearchStep
 from deepcontrol_core.settings import RewardSettings
 from learner.reward import assign_rewards, score
@@ -54,19 +51,6 @@ def test_dense_reward_pays_useful_steps_and_never_irrelevant_ones():
 
     assert rewards((0.6, 1.0)) == pytest.approx([0.4, 1])
     assert sum(rewards((1, 0), (0.6, 1.0), (1, 0), (1, 0))) == pytest.approx(1.4)
-
-
-def count_turns(trajectory):
-    return len(trajectory.turns)
-
-
-def test_a_users_own_function():
-    own = RewardSettings(function=f"{__name__}:count_turns")
-    assert episode(["search"], ["answer"], answer="x", settings=own).reward == 2
-    with pytest.raises(UserError, match="cannot load nowhere:f"):
-        episode(["search"], settings=replace(own, function="nowhere:f"))
-    with pytest.raises(TrainingError, match="not a finite number"):
-        episode(["search"], settings=replace(own, function="builtins:repr"))
 
 
 def test_the_default_reward_pays_no_hedge():

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 import yaml
 
+from deepcontrol.rewards.reward import Reward
 from deepcontrol.runs.checkpoints import best_of
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.runs.journal import Journal
@@ -18,7 +19,6 @@ from deepcontrol.training import warm_start
 from deepcontrol.training.inputs import Inputs, hold_out
 from deepcontrol.training.loop import Trainer
 from deepcontrol.training.metrics import step_metrics
-from deepcontrol.training.rewards import reward_episodes
 from deepcontrol.training.run import train
 from deepcontrol_core.config import load_settings, to_yaml
 from deepcontrol_core.errors import TrainingError, UserError
@@ -104,11 +104,11 @@ def moody(trajectory):
 
 def test_a_reward_function_is_retried_and_then_its_episode_is_dropped_and_counted():
     settings = load_settings(None, [f"reward.function={__name__}:moody", "reward.deadline=0.2"])
-    episodes = asyncio.run(reward_episodes([episode(group=group) for group in range(4)], settings))
+    episodes = asyncio.run(Reward(settings.reward).of_all([episode(group=group) for group in range(4)]))
     metrics = step_metrics(episodes, settings.reward)
     assert (metrics["reward"], metrics["episodes"], metrics["end_reward_failed"]) == (0.5, 3, 1)
     with pytest.raises(TrainingError, match=r"2 episodes in a row.*reward\.deadline"):
-        asyncio.run(reward_episodes([episode(group=2)] * 2, settings))
+        asyncio.run(Reward(settings.reward).of_all([episode(group=2)] * 2))
 
 
 def test_a_warm_start_on_paraphrased_answers_is_refused_with_the_count_and_the_cause(tmp_path):

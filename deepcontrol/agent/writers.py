@@ -1,0 +1,28 @@
+"""Starts the model that a user named as a judge or as a writer of questions."""
+
+from dataclasses import replace
+
+from actors.chat import load_tokenizer
+from actors.engines.interface import start_engine
+from actors.writers import PLAIN_CHAT, EndpointWriter, LocalWriter, Writer
+from deepcontrol_core.settings import Settings
+
+
+def start_writer(model: str, endpoint: str | None, key_variable: str, on_cpu: bool = False) -> Writer:
+    """Without an endpoint, the model runs in this process, and no text leaves it."""
+    if endpoint:
+        from actors.endpoint_client import EndpointClient
+
+        return EndpointWriter(EndpointClient(endpoint, model, key_variable))
+    from deepcontrol.agent.local import engine_here
+
+    settings = writer_settings(model, on_cpu)
+    return LocalWriter(start_engine(engine_here(settings)), load_tokenizer(settings.model))
+
+
+def writer_settings(model: str, on_cpu: bool = False) -> Settings:
+    """Returns the settings of a local model that only replies, and refuses one that cannot."""
+    from deepcontrol.models import with_checked_model
+
+    protocol = replace(PLAIN_CHAT, episode_tokens=1792, observation_tokens=32)
+    return with_checked_model(Settings(model=model, protocol=protocol, device="cpu" if on_cpu else "auto"))

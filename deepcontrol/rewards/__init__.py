@@ -1,0 +1,1 @@
+"""The Reward seam, and the judge."""
