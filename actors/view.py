@@ -40,13 +40,13 @@ def _child(node: Node, parent: int, section: str = "") -> Shown:
 
 
 class EvidenceView:
-    def __init__(self, retriever: Retriever, chat: Chat, question: str = "", first_id: int = 1) -> None:
+    def __init__(self, retriever: Retriever, chat: Chat, first_id: int = 1) -> None:
         self.retriever, self._first_id = retriever, first_id
         self.chat = chat
         self.protocol = chat.protocol
         self.numbers: dict[str, int] = {}  # node id to the small id that the agent uses
         self.read: set[str] = set()  # passages that were shown; under the evidence protocol, shown whole
-        self.question, self.query = question, ""
+        self.query = ""
         self._children: dict[int, set[str]] = {}  # shown so far, for each expanded number
         self._hits: dict[str, Passage] = {}  # the passages that have an id, by node
         self._texts: dict[str, str] = {}  # of the passages that were about to be shown, uncut
@@ -185,5 +185,4 @@ class EvidenceView:
             fill(templates.node if item.number else templates.passage, id=item.number, **vars(item))
             for item in items
         ]
-        question = self.chat.plain(self.question or self.query)
-        return fill(template, items="\n".join(lines) or templates.nothing, question=question)
+        return fill(template, items="\n".join(lines) or templates.nothing)

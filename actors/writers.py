@@ -35,7 +35,8 @@ class Writer(Protocol):
 
 
 class LocalWriter:
-    def __init__(self, engine: Engine, tokenizer: Any) -> None:
+    def __init__(self, engine: Engine, tokenizer: Any, context_tokens: int) -> None:
+        self._context_tokens = context_tokens
         self._engine, self._chat = engine, Chat(tokenizer, PLAIN_CHAT)
         self._template = ChatTemplate(tokenizer, PLAIN_CHAT)
         self.tokens = Counter[str]()
@@ -62,7 +63,10 @@ class LocalWriter:
         text = self._template.render(
             [{"role": roles[index % 2], "content": chat.plain(text)} for index, text in enumerate(texts)]
         )
+        text = text.encode(errors="replace").decode()
         tokens = chat.encode(text + (dialect.thought[1] if is_thinking(text) else dialect.answer_header))
+        if len(tokens) > self._context_tokens:
+            raise PolicyError(f"A prompt has {len(tokens):,} tokens, of at most {self._context_tokens:,}.")
         self.tokens["read"] += len(tokens)
         return tokens
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 
+from actors.episode import PolicyError
 from actors.writers import Writer
 from deepcontrol_core.words import content_words
 
@@ -29,7 +30,10 @@ async def standing_alone(question: str, history: Sequence[str], writer: Writer) 
         return question
     history = [text[:CHARACTERS] for text in history[-2 * EXCHANGES :]]
     texts = [text for earlier, asked, alone in EXAMPLES for text in (_case(earlier, asked), alone)]
-    rewrite = await writer.write([TASK + texts[0], *texts[1:], _case(history, question)], 96)
+    try:
+        rewrite = await writer.write([TASK + texts[0], *texts[1:], _case(history, question)], 96)
+    except PolicyError:  # The conversation does not fit in the agent's context.
+        return question
     own, said = content_words(question), content_words(" ".join(history))
     return rewrite if own < content_words(rewrite) <= own | said else question
 

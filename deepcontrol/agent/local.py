@@ -47,7 +47,7 @@ class Agent:
         self.retriever = retriever or open_retriever(settings.retrieval)
         self.chat = Chat(load_tokenizer(settings.model), settings.protocol)
         self.engine = start_engine(engine or engine_here(settings))
-        self._writer = LocalWriter(self.engine, self.chat.tokenizer)
+        self._writer = LocalWriter(self.engine, self.chat.tokenizer, settings.protocol.episode_tokens)
         self._runner = asyncio.Runner()  # vLLM stays bound to the loop of its first request
 
     def ask(self, question: str, watch: Watcher = lambda turn: None, history: Sequence[str] = ()) -> Answer:

@@ -1,5 +1,7 @@
 """Starts the model that a user named as a judge or as a writer of questions."""
 
+import gc
+import sys
 from dataclasses import replace
 
 from actors.chat import load_tokenizer
@@ -17,7 +19,15 @@ def start_writer(model: str, endpoint: str | None, key_variable: str, on_cpu: bo
     from deepcontrol.agent.local import engine_here
 
     settings = writer_settings(model, on_cpu)
-    return LocalWriter(start_engine(engine_here(settings)), load_tokenizer(settings.model))
+    engine = start_engine(engine_here(settings))
+    return LocalWriter(engine, load_tokenizer(settings.model), settings.protocol.episode_tokens)
+
+
+def release_gpu() -> None:
+    """Gives back the memory of models that this process has finished with, for the actors that follow."""
+    if (torch := sys.modules.get("torch")) and torch.cuda.is_initialized():
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 def writer_settings(model: str, on_cpu: bool = False) -> Settings:

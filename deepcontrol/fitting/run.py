@@ -86,7 +86,7 @@ def fit(
     learning = [each for each in listed(overrides) if not each.startswith(MAY_CHANGE)]
     with _claimed(run), Plan(run.inputs, given | {"minutes": minutes, "settings": learning}) as plan:
         sizes = Sizes(**plan.choose("sizes", asdict(sizes_here(minutes, settings.device))))
-        settings = _indexed(_settings([*sizes.overrides, *listed(overrides)]), paths, run)
+        settings = _indexed(_settings([*sizes.overrides, *listed(overrides)]), paths, run, plan)
         if "questions" not in plan.choices:
             left = WRITING_SHARE * minutes - plan.spent / 60
             training, test = _questions(settings, run, own, left, writer, endpoint)
@@ -117,11 +117,12 @@ def _claimed(run: RunFolder) -> AbstractContextManager[None]:
     return writing_to(run.inputs, "a fit", is_ours=True)
 
 
-def _indexed(settings: Settings, paths: list[str], run: RunFolder) -> Settings:
+def _indexed(settings: Settings, paths: list[str], run: RunFolder, plan: Plan) -> Settings:
     if len(paths) == 1 and Path(paths[0], MANIFEST).exists():
         return replace(settings, retrieval=replace(settings.retrieval, index=paths[0]))
     retrieval = replace(settings.retrieval, corpus=tuple(paths))
-    return replace(settings, retrieval=indexed(retrieval, run.inputs / "index"))
+    may_change = "questions" not in plan.choices
+    return replace(settings, retrieval=indexed(retrieval, run.inputs / "index", may_change))
 
 
 def _questions(

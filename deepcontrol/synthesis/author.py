@@ -1,24 +1,27 @@
 """Writes one question and tests it, and turns a good one into a multi-hop or an unanswerable one."""
 
 import random
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from actors.writers import Writer
 from deepcontrol.synthesis import prompts
 from deepcontrol.synthesis.checks import fault_of, gives, leaks
+from deepcontrol.synthesis.grounding import grounded_answer
 from deepcontrol.synthesis.sources import Source, split_of
 from deepcontrol.synthesis.spans import NAME, SENTENCE_WORDS, Span
 from deepcontrol_core.citations import NO_ANSWER
 from deepcontrol_core.evidence import Passage, Retriever
 from deepcontrol_core.scores import contains_answer
 from deepcontrol_core.sentences import sentences
-from deepcontrol_core.words import content_words, words
+from deepcontrol_core.words import FUNCTION_WORDS, content_words, words
 
 ONE_HOP, MULTI_HOP, UNANSWERABLE = "one-hop", "multi-hop", "unanswerable"
-QUESTION_TOKENS, ANSWER_TOKENS = 40, 24
+QUESTION_TOKENS, ANSWER_TOKENS = 40, 32
 FOUND_WITHIN = 10  # passages of a search for the question
 DESCRIPTION_WORDS = range(3, 17)
+_ENDS_A_PHRASE = re.compile(rf"[?,]| (?:{'|'.join(sorted(FUNCTION_WORDS))}|\w+ed|born)\b| \w+\?")
 
 
 @dataclass(frozen=True)
@@ -39,7 +42,17 @@ class Author:
         question = await self._writer.write(prompts.ask(passage.place, span), QUESTION_TOKENS)
         question = question.removeprefix("Question:").strip(' *"')
         draft = Draft(question, span.answer, evidence=((passage.corpus_id, span.sentence),))
-        return replace(draft, fault=await self._fault(question, passage, span))
+        if fault := fault_of(question, passage):
+            return replace(draft, fault=fault)
+        if passage.text not in [found.text for found in await self._search(question, FOUND_WITHIN)]:
+            return replace(draft, fault="is too vague to find its passage")
+        # A small writer often asks for something else than it was given, so the answer is read back.
+        reply = await self._read(passage, span, question)
+        if not (answer := grounded_answer(reply, question, span.sentence)):
+            return replace(draft, answer=reply, fault="has no short answer in its sentence")
+        if gives(await self._writer.write(prompts.recall(question), ANSWER_TOKENS), answer):
+            return replace(draft, answer=answer, fault="can be answered without searching")
+        return replace(draft, answer=answer)
 
     async def multi_hop(self, draft: Draft, source: Source) -> Draft | None:
         """Replaces a name in the question by a description of it that only another passage resolves."""
@@ -82,18 +95,6 @@ class Author:
                 return None
         return Draft(question, NO_ANSWER, UNANSWERABLE) if len(subject) > 1 else None
 
-    async def _fault(self, question: str, passage: Passage, span: Span) -> str | None:
-        """The checks that need no model come first."""
-        if fault := fault_of(question, span.answer, f"{passage.place} {passage.text}"):
-            return fault
-        if passage.text not in [found.text for found in await self._search(question, FOUND_WITHIN)]:
-            return "is too vague to find its passage"
-        if not gives(await self._read(passage, span, question), span.answer):
-            return "gets another answer from its passage"
-        if gives(await self._writer.write(prompts.recall(question), ANSWER_TOKENS), span.answer):
-            return "can be answered without searching"
-        return None
-
     async def _bridge(self, name: str, answer: str, passage: Passage) -> tuple[Passage, Span] | None:
         """Finds a sentence about the name, in a passage of the same split that lacks the answer."""
         found = await self._search(name, FOUND_WITHIN)
@@ -113,7 +114,8 @@ class Author:
 
 
 def _names(question: str, passage: Passage) -> list[str]:
-    """Returns the names that the question has once, and that its passage is about, the longest first."""
-    known = f"{passage.title} {passage.text}"
+    """Returns the names in a question that another noun phrase could replace, the longest first."""
+    known = NAME.findall(f"On {passage.title}. {passage.text}")
     names = [name for name in NAME.findall(question) if question.count(name) == 1 and name in known]
-    return sorted(names, key=len, reverse=True)
+    whole = [name for name in names if _ENDS_A_PHRASE.match(question.partition(name)[2])]
+    return sorted(whole, key=len, reverse=True)

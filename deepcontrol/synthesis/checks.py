@@ -6,6 +6,7 @@ from difflib import SequenceMatcher
 import regex
 
 from deepcontrol.synthesis.spans import NAME
+from deepcontrol_core.evidence import Passage
 from deepcontrol_core.scores import contains_answer, f1, normalize
 from deepcontrol_core.words import content_words, words
 
@@ -21,16 +22,15 @@ _ASKS_YES_OR_NO = regex.compile(
 )
 
 
-def fault_of(question: str, answer: str, source: str) -> str | None:
-    """`source` is the passage, under its title."""
+def fault_of(question: str, passage: Passage) -> str | None:
+    source = f"{passage.place} {passage.text}"
     own, known = content_words(question), content_words(source)
     if len(words(question)) not in QUESTION_WORDS or question[-1] not in "?？" or question.count("?") > 1:
         return "is not one short question"
     if _ASKS_YES_OR_NO.match(question):
         return "asks for yes or no"
-    if leaks(question, answer):
-        return "gives its answer away"
-    if _POINTS_ELSEWHERE.search(question) or len(own & known) < 2:
+    has_subject = NAME.search(question) or own & content_words(passage.place) or len(own & known) > 3
+    if _POINTS_ELSEWHERE.search(question) or len(own & known) < 2 or not has_subject:
         return "does not stand alone"
     if any(content_words(name) - known for name in NAME.findall(question)):
         return "names something that its passage does not"

@@ -54,30 +54,31 @@ _DESCRIBE_EXAMPLES = (
         "the system that stores Kestrel's logs",
     ),
 )
-_BRIEFLY = "Question: {}\nReply with the answer alone, in a few words."
+_READ = "Answer the question with a few words that are copied from the text.\n\n"
 
 
 def ask(place: str, span: Span) -> list[str]:
-    return _conversation(_ASK, "Answer", _ASK_EXAMPLES, place, span)
+    return _conversation(_ASK, "Answer", _ASK_EXAMPLES, (place, span.sentence, span.answer))
 
 
 def describe(place: str, span: Span) -> list[str]:
-    return _conversation(_DESCRIBE, "Name", _DESCRIBE_EXAMPLES, place, span)
+    return _conversation(_DESCRIBE, "Name", _DESCRIBE_EXAMPLES, (place, span.sentence, span.answer))
 
 
 def read(place: str, span: Span, question: str) -> list[str]:
-    return [f"{place}: {span.context}\n\n{_BRIEFLY.format(question)}"]
+    examples = tuple((topic, text, asked, answer) for topic, text, answer, asked in _ASK_EXAMPLES)
+    return _conversation(_READ, "Question", examples, (place, span.context, question))
 
 
 def recall(question: str) -> list[str]:
-    return [_BRIEFLY.format(question)]
+    return [f"Question: {question}\nReply with the answer alone, in a few words."]
 
 
 def _conversation(
-    task: str, label: str, examples: tuple[tuple[str, ...], ...], place: str, span: Span
+    task: str, label: str, examples: tuple[tuple[str, ...], ...], own: tuple[str, ...]
 ) -> list[str]:
-    def case(topic: str, text: str, answer: str) -> str:
-        return f"Topic: {topic}\nText: {text}\n{label}: {answer}"
+    def case(topic: str, text: str, labelled: str) -> str:
+        return f"Topic: {topic}\nText: {text}\n{label}: {labelled}"
 
     texts = [text for *given, reply in examples for text in (case(*given), reply)]
-    return [task + texts[0], *texts[1:], case(place, span.sentence, span.answer)]
+    return [task + texts[0], *texts[1:], case(*own)]

@@ -10,6 +10,7 @@ from pathlib import Path
 
 from actors.episode import PolicyError
 from deepcontrol import stopping
+from deepcontrol.agent.writers import release_gpu, start_writer
 from deepcontrol.cluster import connection
 from deepcontrol.console import progress, say
 from deepcontrol.synthesis.author import MULTI_HOP, UNANSWERABLE, Author, Draft
@@ -52,7 +53,7 @@ def make_questions(
     deadline = time.monotonic() + 60 * (math.inf if minutes is None else minutes)
     with folder.claim(model):
         if not (len(paths) == 1 and ((index := Path(paths[0])) / MANIFEST).exists()):
-            indexed(RetrievalSettings(corpus=tuple(paths)), index := folder.index)
+            indexed(RetrievalSettings(corpus=tuple(paths)), index := folder.index, refresh=True)
         folder.keep_index(read_manifest(index).identity)
         sources = Sources(index)
         if (possible := sources.estimated_count()) < least:
@@ -66,10 +67,12 @@ def make_questions(
                 stopping.run(loop.run(sources, index, model, endpoint))
         finally:
             folder.write_questions()
+            release_gpu()
         if len(folder.kept) < least:
             raise UserError(
                 f"The corpus yields too few good questions for {least:,}, from about {possible:,} possible "
-                f"tries. Add documents, ask for fewer, or name a stronger --model. {folder.described()}"
+                "tries. Ask for fewer, or start anew with more documents or a stronger model. "
+                f"{folder.described()}"
             )
     return folder
 
@@ -94,7 +97,6 @@ class _Loop:
 
     async def run(self, sources: Sources, index: Path, model: str, endpoint: str | None) -> None:
         from actors.endpoint_client import KEY_VARIABLE
-        from deepcontrol.agent.writers import start_writer
 
         writer, start = start_writer(model, endpoint, KEY_VARIABLE), time.monotonic()
         author, done = Author(writer, open_local(index)), {row["key"] for row in self.folder.tries}

@@ -51,15 +51,18 @@ def check_index(settings: RetrievalSettings, chosen: Sequence[str]) -> None:
             )
 
 
-def indexed(settings: RetrievalSettings, index: Path) -> RetrievalSettings:
-    """The same settings, with `corpus` turned into an index at this place unless it is there already."""
+def indexed(settings: RetrievalSettings, index: Path, refresh: bool = False) -> RetrievalSettings:
+    """The same settings, with `corpus` turned into an index at this place unless it is there already.
+
+    With `refresh`, an index is also built again if its corpus has changed.
+    """
     if not settings.corpus:
         return settings
     from retrieval_service.index.build import build_index, corpus_changed
     from retrieval_service.index.manifest import MANIFEST
 
     corpus = [Path(path) for path in settings.corpus]
-    if not (index / MANIFEST).exists():
+    if not (index / MANIFEST).exists() or (refresh and corpus_changed(corpus, index)):
         options = {name: getattr(settings, name) for name in INDEX_OPTIONS}
         build_index(corpus, index, progress=progress, **options)
     elif all(path.exists() for path in corpus) and corpus_changed(corpus, index):

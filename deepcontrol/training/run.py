@@ -103,9 +103,11 @@ async def _run(settings: Settings, inputs: Inputs, journal: Journal, script: Scr
     from deepcontrol.training.loop import start_trainer
 
     if settings.warm_start.teacher and not (journal.folder.has_learnt or journal.progress.step):
+        from deepcontrol.agent.writers import release_gpu
         from deepcontrol.training.teaching import run_teacher
 
         await run_teacher(inputs, journal.folder)  # The actors start later, so it has the GPU to itself.
+        release_gpu()
     with telemetry(inputs.settings, journal.folder.path, journal.progress.step + 1) as record:
         journal.listeners.append(record)
         async with start_trainer(inputs, journal) as trainer:

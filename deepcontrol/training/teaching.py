@@ -109,7 +109,8 @@ def _teacher(student: Settings) -> tuple[Settings, Chat, Any]:
 def _file(inputs: Inputs, folder: RunFolder) -> Path:
     """A run may change its settings until it has learnt, so the name stands for those that matter here."""
     s = inputs.settings
-    setup = describe(replace(s, model=s.warm_start.teacher or ""), [], "http://any")
+    # The teacher is described as an endpoint's model is, by its name alone, since its address may change.
+    setup = describe(replace(s, model=s.warm_start.teacher or ""), [], endpoint="any")
     folder.inputs.mkdir(exist_ok=True)
     return folder.inputs / f"teacher-{digest([setup, s.reward.score])[:8]}.jsonl"
 

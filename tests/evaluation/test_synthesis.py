@@ -4,6 +4,7 @@ import asyncio
 import json
 import random
 import re
+import shutil
 from itertools import product
 
 import pytest
@@ -11,12 +12,14 @@ import pytest
 import deepcontrol
 from deepcontrol.runs.folder import RunFolder
 from deepcontrol.synthesis.checks import Duplicates, fault_of
+from deepcontrol.synthesis.grounding import grounded_answer
 from deepcontrol.synthesis.spans import spans
 from deepcontrol.training import teaching
 from deepcontrol.training.inputs import prepare_inputs
 from deepcontrol_core.citations import NO_ANSWER
 from deepcontrol_core.config import load_settings
 from deepcontrol_core.errors import TrainingError, UserError
+from deepcontrol_core.evidence import Passage
 from deepcontrol_core.questions import read_questions
 from retrieval_service.client import open_local
 from tests.evaluation.scripted import read_rows, reader, write_rows
@@ -29,7 +32,7 @@ NAMES = [
 ]
 PEOPLE = [f"{name}a" for name in NAMES]
 TOWNS = [f"{name}ton" for name in NAMES]
-LENZ = "Lenz ferry After the storm of 1931, the old ferry was rebuilt by Ida Brandt with northern timber."
+LENZ = "After the storm of 1931, the old ferry was rebuilt by Ida Brandt with northern timber."
 
 
 @pytest.fixture(scope="module")
@@ -64,15 +67,29 @@ def make(documents, endpoint, out, count=40):
         ("Who rebuilt the Lenz ferry?", None),
         ("Ida Brandt rebuilt it.", "not one short question"),
         ("Was the Lenz ferry rebuilt?", "yes or no"),
-        ("Which Ida Brandt rebuilt the ferry?", "answer away"),
+        ("Who used northern timber?", "stand alone"),
         ("Who rebuilt the ferry, according to the text?", "stand alone"),
         ("Who rebuilt the ferry in Ghent?", "names something"),
         ("After the storm of 1931, the old ferry was rebuilt by whom?", "copies"),
     ],
 )
 def test_a_questions_text_shows_its_faults(question, fault):
-    found = fault_of(question, "Ida Brandt", LENZ)
+    found = fault_of(question, Passage("p0", "0", "Lenz ferry", LENZ, 0, ()))
     assert fault in found if fault else found is None
+
+
+@pytest.mark.parametrize(
+    ("question", "reply", "answer"),
+    [
+        ("Who rebuilt the old ferry?", "The old ferry was rebuilt by Ida Brandt.", "Ida Brandt"),
+        ("Which Brandt rebuilt it?", "Ida Brandt", "Ida Brandt"),
+        ("When was the storm?", "In 1931.", "1931"),
+        ("What did Ida Brandt rebuild?", "Ida Brandt", None),
+        ("Who rebuilt the ferry?", "Carl Voss", None),
+    ],
+)
+def test_an_answer_is_what_the_reply_adds_to_the_question_from_the_text(question, reply, answer):
+    assert grounded_answer(reply, question, LENZ) == answer
 
 
 def test_a_rewording_is_a_duplicate_and_another_subject_is_not():
@@ -146,6 +163,19 @@ def test_a_small_corpus_is_refused_before_any_model_is_asked(documents, endpoint
     with pytest.raises(UserError, match="too small for 500 questions: its 96 passages"):
         make(documents, endpoint, tmp_path, 500)
     assert not endpoint.requests
+
+
+def test_documents_that_are_added_after_a_refusal_are_read(documents, endpoint, tmp_path):
+    endpoint.write, own = writer, tmp_path / "documents"
+    own.mkdir()
+    (own / "first.md").write_text("Too short.")
+    with pytest.raises(UserError, match="too small"):
+        make(own, endpoint, tmp_path / "out", 5)
+    shutil.copytree(documents, own / "more")
+    assert len(make(own, endpoint, tmp_path / "out", 5).kept) == 5
+    (own / "first.md").write_text("Changed.")
+    with pytest.raises(UserError, match="from another corpus"):
+        make(own, endpoint, tmp_path / "out", 6)
 
 
 def test_a_failing_endpoint_ends_the_run_and_keeps_finished_work(documents, endpoint, tmp_path, monkeypatch):
