@@ -53,7 +53,7 @@ class Episode:
         self.protocol = chat.protocol
         self.policy = policy
         self.guide = guide
-        self.view = EvidenceView(retriever, chat)
+        self.view = EvidenceView(retriever, chat, request.question.question)
         self.tokens = chat.prompt(request.question.question)
         self.turns: list[Turn] = []
         self.steps: list[SearchStep] = []

@@ -12,6 +12,7 @@ from deepcontrol_core.protocol import fill
 from deepcontrol_core.records import Shown
 
 TITLE_CHARACTERS = 120
+QUESTION_CHARACTERS = 400  # A reply repeats no more of the question, which would crowd out its items.
 LONGEST_TOKEN = 128  # characters
 LEAST_TOKENS = 4  # an item that would get fewer is left out
 
@@ -40,13 +41,13 @@ def _child(node: Node, parent: int, section: str = "") -> Shown:
 
 
 class EvidenceView:
-    def __init__(self, retriever: Retriever, chat: Chat, first_id: int = 1) -> None:
+    def __init__(self, retriever: Retriever, chat: Chat, question: str = "", first_id: int = 1) -> None:
         self.retriever, self._first_id = retriever, first_id
         self.chat = chat
         self.protocol = chat.protocol
         self.numbers: dict[str, int] = {}  # node id to the small id that the agent uses
         self.read: set[str] = set()  # passages that were shown; under the evidence protocol, shown whole
-        self.query = ""
+        self.question, self.query = question, ""
         self._children: dict[int, set[str]] = {}  # shown so far, for each expanded number
         self._hits: dict[str, Passage] = {}  # the passages that have an id, by node
         self._texts: dict[str, str] = {}  # of the passages that were about to be shown, uncut
@@ -185,4 +186,5 @@ class EvidenceView:
             fill(templates.node if item.number else templates.passage, id=item.number, **vars(item))
             for item in items
         ]
-        return fill(template, items="\n".join(lines) or templates.nothing)
+        question = self.chat.plain(self.question or self.query)[-QUESTION_CHARACTERS:]
+        return fill(template, items="\n".join(lines) or templates.nothing, question=question)

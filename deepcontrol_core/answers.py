@@ -157,6 +157,11 @@ def _answers(place: str, value: Any, in_list: bool = False) -> list[str]:
     return answers
 
 
+def holds_marker(answer: str) -> bool:
+    """Whether a question file with this answer would be refused, or would read as several answers."""
+    return bool(_MARKER.search(answer)) or _JOINER in answer
+
+
 def _refuse_doubtful(place: str, cell: str) -> None:
     if _SPREADSHEET_DAMAGE.fullmatch(cell):
         problem = (

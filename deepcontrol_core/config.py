@@ -303,7 +303,7 @@ def _model_conflicts(settings: Settings) -> Iterator[str]:
     if not set("@?").isdisjoint("".join(urls)):
         yield (
             "protocol.mcp is saved with the run, so a URL must hold no password or query. "
-            "Set DEEPCONTROL_MCP_TOKEN in the environment."
+            "Set DEEPCONTROL_MCP_KEY_1 in the environment for the first server, and so on."
         )
 
 

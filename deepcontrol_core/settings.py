@@ -69,8 +69,13 @@ class Templates(Section):
     prompt: str | None = setting(
         None, "The first message: `{question}`, and for rag `{information}`. By default, the protocol's own."
     )
-    results: str = setting("<search_results>\n{items}\n</search_results>", "The reply to a search.")
-    information: str = setting("<information>\n{items}\n</information>", "The reply to an expansion.")
+    results: str = setting(
+        "<search_results>\n{items}\n</search_results>",
+        "The reply to a search. It may repeat the `{question}`.",
+    )
+    information: str = setting(
+        "<information>\n{items}\n</information>", "The reply to an expansion, which may too."
+    )
     node: str = setting("[{id}] {title}: {text}", "A source or section, by its summary.")
     passage: str = setting("{title}: {text}", "A passage in full.")
     nothing: str = setting("Nothing found.", "Stands in for the items when there are none.")

@@ -9,6 +9,7 @@ import threading
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
 from functools import cache, partial
+from itertools import count
 from typing import TYPE_CHECKING, Any
 
 from jsonschema import Draft202012Validator
@@ -26,15 +27,15 @@ from deepcontrol_core.settings import ProtocolSettings
 if TYPE_CHECKING:
     from actors.view import EvidenceView, Observation
 
-TOKEN_VARIABLE = "DEEPCONTROL_MCP_TOKEN"
+KEY_VARIABLE = "DEEPCONTROL_MCP_KEY_{}"  # Each server has its own, by its place in `protocol.mcp`.
 START_SECONDS = 120
 
 
 class Connection:
     """One for each server and process. It has its own event loop, since tools are listed outside of any."""
 
-    def __init__(self, server: str) -> None:
-        self.server = server
+    def __init__(self, server: str, place: int) -> None:
+        self.server, self._key_variable = server, KEY_VARIABLE.format(place)
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, daemon=True).start()
         self._client: asyncio.Future[Client] | None = None
@@ -70,7 +71,7 @@ class Connection:
 
     def _new_client(self) -> Client:
         if self.server.startswith(("http://", "https://")):
-            token = os.environ.get(TOKEN_VARIABLE, "").strip()
+            token = os.environ.get(self._key_variable, "").strip()
             return Client(self.server, auth=BearerAuth(token) if token else None)
         command, *arguments = shlex.split(self.server)
         # The server inherits the environment, since a key must not stand in the saved settings.
@@ -107,19 +108,19 @@ class ServedTool:
 
 
 def served_tools(protocol: ProtocolSettings) -> list[ServedTool]:
-    servers = map(_connect, protocol.mcp)
+    servers = map(_connect, protocol.mcp, count(1))
     return [ServedTool(each, tool, protocol.tool_deadline) for each, listed in servers for tool in listed]
 
 
 @cache
-def _connect(server: str) -> tuple[Connection, list[types.Tool]]:
+def _connect(server: str, place: int) -> tuple[Connection, list[types.Tool]]:
     async def list_tools(client: Client) -> list[types.Tool]:
         pages = [await client.list_tools()]
         while cursor := pages[-1].next_cursor:
             pages.append(await client.list_tools(cursor=cursor))
         return [tool for page in pages for tool in page.tools]
 
-    connection = Connection(server)
+    connection = Connection(server, place)
     try:
         return connection, connection.submit(list_tools, START_SECONDS).result()
     except Exception as error:

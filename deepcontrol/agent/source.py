@@ -78,6 +78,8 @@ def agent_settings(
     if protocol and "protocol.format" in changed and f"protocol.format={protocol['format']}" not in overrides:
         protocol["templates"] = {"system": protocol["templates"]["system"]}  # The rest is format-specific.
     inherited = [*_overrides("protocol", protocol), *_overrides("retrieval", asdict(retrieval))]
+    if "reward.judge" in changed:  # The run's endpoint was named for the run's judge alone.
+        reward = replace(reward, judge_endpoint=None, function=None)
     inherited += _overrides("reward", asdict(reward) if scores else {})
     if "protocol.kind" in changed and f"protocol.kind={protocol.get('kind')}" not in overrides:
         inherited.append("protocol.cite=false")

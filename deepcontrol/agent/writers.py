@@ -3,14 +3,17 @@
 import gc
 import sys
 from dataclasses import replace
+from typing import Literal
 
 from actors.chat import load_tokenizer
 from actors.engines.interface import start_engine
 from actors.writers import PLAIN_CHAT, EndpointWriter, LocalWriter, Writer
 from deepcontrol_core.settings import Settings
 
+type Device = Literal["auto", "cpu", "cuda"]
 
-def start_writer(model: str, endpoint: str | None, key_variable: str, on_cpu: bool = False) -> Writer:
+
+def start_writer(model: str, endpoint: str | None, key_variable: str, device: Device) -> Writer:
     """Without an endpoint, the model runs in this process, and no text leaves it."""
     if endpoint:
         from actors.endpoint_client import EndpointClient
@@ -18,7 +21,7 @@ def start_writer(model: str, endpoint: str | None, key_variable: str, on_cpu: bo
         return EndpointWriter(EndpointClient(endpoint, model, key_variable))
     from deepcontrol.agent.local import engine_here
 
-    settings = writer_settings(model, on_cpu)
+    settings = writer_settings(model, device)
     engine = start_engine(engine_here(settings))
     return LocalWriter(engine, load_tokenizer(settings.model), settings.protocol.episode_tokens)
 
@@ -30,9 +33,9 @@ def release_gpu() -> None:
         torch.cuda.empty_cache()
 
 
-def writer_settings(model: str, on_cpu: bool = False) -> Settings:
+def writer_settings(model: str, device: Device = "cpu") -> Settings:
     """Returns the settings of a local model that only replies, and refuses one that cannot."""
     from deepcontrol.models import with_checked_model
 
     protocol = replace(PLAIN_CHAT, episode_tokens=1792, observation_tokens=32)
-    return with_checked_model(Settings(model=model, protocol=protocol, device="cpu" if on_cpu else "auto"))
+    return with_checked_model(Settings(model=model, protocol=protocol, device=device))

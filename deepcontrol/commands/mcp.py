@@ -18,6 +18,8 @@ if TYPE_CHECKING:
 
 app = typer.Typer()
 
+TOKEN_VARIABLE = "DEEPCONTROL_MCP_TOKEN"
+
 
 @app.command()
 def mcp(
@@ -53,7 +55,6 @@ def mcp(
 async def _serve_http(server: MCPServer, host: str, port: int) -> None:
     import uvicorn
 
-    from actors.tools.mcp import TOKEN_VARIABLE
     from retrieval_service.server.http_api import RequestGuard, listen, token_for
 
     guarded = RequestGuard(server.streamable_http_app(host=host), token_for(host, TOKEN_VARIABLE))

@@ -64,7 +64,7 @@ def analysis(predictions: Sequence[Row]) -> dict[str, Any]:
     outcomes = Counter(row["outcome"] for row in predictions)
     return {
         "outcomes": {name: outcomes[name] for name in OUTCOMES},
-        "reward": _reward_parts([row["parts"] for row in predictions if "parts" in row]),
+        "reward": _reward_parts([row.get("parts", {}) for row in predictions]),
         "trust": _trust(predictions),
         "ends": dict(Counter(row["end"] for row in predictions)),
         "depth": {
@@ -75,7 +75,8 @@ def analysis(predictions: Sequence[Row]) -> dict[str, Any]:
 
 
 def _reward_parts(parts: Sequence[dict[str, float]]) -> dict[str, float]:
-    names = dict.fromkeys(name for each in parts for name in each)
+    """Returns none unless every episode has its reward."""
+    names = dict.fromkeys(name for each in parts for name in each) if all(parts) else {}
     return {name: fmean(each.get(name, 0) for each in parts) for name in names}
 
 

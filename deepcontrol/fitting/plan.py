@@ -35,16 +35,18 @@ def sizes_here(minutes: float, device: str) -> Sizes:
 class Plan:
     """The budget counts the time of every start, and a choice is made once."""
 
-    def __init__(self, folder: Path, given: dict[str, Any]) -> None:
+    def __init__(self, folder: Path, given: dict[str, Any], has_learnt: bool) -> None:
         self._folder, self._given = folder, json.loads(json.dumps(given))
         record = RECORD.read(folder) if (folder / RECORD.record).exists() else {}
         self.choices: dict[str, Any] = record.get("choices", {})
         self._earlier, self._start = record.get("seconds", 0.0), time.monotonic()
         changed = [name for name, value in record.get("given", {}).items() if value != self._given.get(name)]
-        if changed and "questions" in self.choices:
-            raise UserError(f"This fit began with other {' and '.join(changed)}. Choose another --out.")
-        if changed:  # Nothing has been trained or scored yet.
-            self.choices, self._earlier = {}, 0.0
+        keeps_questions = "questions" in self.choices
+        if fixed := [name for name in changed if has_learnt or (keeps_questions and name != "settings")]:
+            raise UserError(f"This fit began with other {' and '.join(fixed)}. Choose another --out.")
+        if changed:  # Until the model has learnt, a setting can be mended, and what follows is done again.
+            self._earlier = self.choices.get("rag_start", 0.0)
+            self.choices = {"questions": self.choices["questions"]} if keeps_questions else {}
 
     @property
     def spent(self) -> float:

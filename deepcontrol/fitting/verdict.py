@@ -8,7 +8,7 @@ from typing import Literal
 
 from deepcontrol.evaluation.comparison import read_predictions
 from deepcontrol.evaluation.folder import Evaluation
-from deepcontrol.evaluation.pairing import mean_score, score_arrays
+from deepcontrol.evaluation.pairing import mean_score, score_arrays, shared_questions
 from deepcontrol.evaluation.statistics import Difference, paired_difference
 from deepcontrol.evaluation.summary import scores_in
 
@@ -55,10 +55,11 @@ class Verdict:
 def verdict_of(
     agent: Evaluation, rags: Sequence[Evaluation], written: str, run: Path, report: Path, seconds: float
 ) -> Verdict:
-    """The evaluations are of the same questions, which are pooled."""
+    """Pools the questions that every evaluation has."""
     rows = {each: read_predictions(each) for each in (agent, *rags)}
     score = scores_in(row for each in rows.values() for row in each.values())[-1]
-    scores = {each: score_arrays([rows[each]], [list(rows[agent])], score) for each in rows}
+    shared = [key for keys in shared_questions(list(rows.values())).values() for key in keys]
+    scores = {each: score_arrays([rows[each]], [shared], score) for each in rows}
     best = max(rags, key=lambda each: mean_score(scores[each]))
     gap = paired_difference(scores[best], scores[agent])
     return Verdict(
@@ -68,7 +69,7 @@ def verdict_of(
         mean_score(scores[best]),
         best.results["setup"]["protocol"]["top_k"],
         gap,
-        len(rows[agent]),
+        len(shared),
         written,
         run,
         report,

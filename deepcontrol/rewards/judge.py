@@ -47,7 +47,7 @@ class Judge:
     def named(cls, settings: RewardSettings, folder: Path | None) -> Judge:
         """A local judge runs on the CPU, since the GPUs are shared out among the workers and the learner."""
         model, endpoint = settings.judge or "", settings.judge_endpoint
-        writer = start_writer(model, endpoint, KEY_VARIABLE, on_cpu=True)
+        writer = start_writer(model, endpoint, KEY_VARIABLE, "cpu")
         return cls(writer, model, settings.deadline if endpoint else None, folder)
 
     async def __call__(self, question: Question, answer: str | None) -> float:

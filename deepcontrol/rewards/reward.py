@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import cache
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -48,12 +49,15 @@ class Reward:
             self._judge = Judge.named(settings, folder)
         self._places = asyncio.Semaphore(places)
 
-    async def __call__(self, episode: Trajectory, retold: bool = False) -> Trajectory:
-        """Returns a rewarded copy of the episode. If its reward keeps failing, it ends as `reward_failed`."""
+    async def __call__(self, episode: Trajectory, retold: bool = False, gives_up: bool = True) -> Trajectory:
+        """Returns a rewarded copy of the episode. If its reward keeps failing, it ends as `reward_failed`.
+
+        If it `gives_up`, it is not even tried once many others have failed in a row.
+        """
         if episode.failed:
             return episode
         async with self._places:
-            for _ in range(TRIES if self._failed_in_a_row < MAX_FAILED_IN_A_ROW else 0):
+            for _ in range(0 if gives_up and self._failed_in_a_row >= MAX_FAILED_IN_A_ROW else TRIES):
                 try:
                     outcomes = [await self._outcome(version) for version in versions(_copy(episode), retold)]
                 except TimeoutError:
@@ -74,15 +78,17 @@ class Reward:
         self._failed_in_a_row = 0
         rewarded = await asyncio.gather(*(self(episode, retold) for episode in episodes))
         if dropped := sum(episode.end == "reward_failed" for episode in rewarded):
-            if self._failed_in_a_row >= min(MAX_FAILED_IN_A_ROW, max(len(episodes), 2)):
-                count = min(self._failed_in_a_row, MAX_FAILED_IN_A_ROW)
+            # Failures finish last, so they are counted in the order of the episodes.
+            ends = (episode.end for episode in rewarded if episode.end != "retrieval_failed")
+            count = max(len(list(run)) for end, run in groupby(ends) if end == "reward_failed")
+            if count >= min(MAX_FAILED_IN_A_ROW, max(len(episodes), 2)):
                 raise TrainingError(f"The reward failed for {count} episodes in a row. {self.problem}")
             warn(f"{dropped} of {len(episodes)} episodes were dropped, because {self.problem}")
         return rewarded
 
     async def for_scoring(self, episode: Trajectory) -> Trajectory:
         """As a call, but where a user's function fails, the episode still has its exact match and F1."""
-        rewarded = await self(episode)
+        rewarded = await self(episode, gives_up=self._judge is None)
         if rewarded.end == "reward_failed" and self._function:
             _warn_once(f"Some episodes are scored without a reward, because {self.problem}"[:200])
             return episode
@@ -108,6 +114,8 @@ def _copy(episode: Trajectory) -> Trajectory:
 
 def _as_parts(result: Any) -> dict[str, float]:
     parts = result if isinstance(result, Mapping) else {"function": result}
+    if "unguided" in parts:
+        raise ValueError("It named a part `unguided`, but the metric reward_unguided is taken.")
     with suppress(TypeError):
         if parts and all(re.fullmatch(r"\w+", n, re.ASCII) and math.isfinite(v) for n, v in parts.items()):
             return {name: float(value) for name, value in parts.items()}

@@ -11,6 +11,7 @@ from deepcontrol.synthesis.checks import fault_of, gives, leaks
 from deepcontrol.synthesis.grounding import grounded_answer
 from deepcontrol.synthesis.sources import Source, split_of
 from deepcontrol.synthesis.spans import NAME, SENTENCE_WORDS, Span
+from deepcontrol_core.answers import holds_marker
 from deepcontrol_core.citations import NO_ANSWER
 from deepcontrol_core.evidence import Passage, Retriever
 from deepcontrol_core.scores import contains_answer
@@ -48,7 +49,7 @@ class Author:
             return replace(draft, fault="is too vague to find its passage")
         # A small writer often asks for something else than it was given, so the answer is read back.
         reply = await self._read(passage, span, question)
-        if not (answer := grounded_answer(reply, question, span.sentence)):
+        if not (answer := grounded_answer(reply, question, span.sentence)) or holds_marker(answer):
             return replace(draft, answer=reply, fault="has no short answer in its sentence")
         if gives(await self._writer.write(prompts.recall(question), ANSWER_TOKENS), answer):
             return replace(draft, answer=answer, fault="can be answered without searching")

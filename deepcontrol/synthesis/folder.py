@@ -26,6 +26,10 @@ class QuestionFolder:
         self.tries: list[Row] = []
         self.kept: list[Row] = []
 
+    @property
+    def has_tries(self) -> bool:
+        return self._log.exists() and self._log.stat().st_size > 0
+
     @contextmanager
     def claim(self, model: str) -> Iterator[None]:
         """Starts or resumes here, as the only writer."""

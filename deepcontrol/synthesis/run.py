@@ -10,7 +10,7 @@ from pathlib import Path
 
 from actors.episode import PolicyError
 from deepcontrol import stopping
-from deepcontrol.agent.writers import release_gpu, start_writer
+from deepcontrol.agent.writers import Device, release_gpu, start_writer
 from deepcontrol.cluster import connection
 from deepcontrol.console import progress, say
 from deepcontrol.synthesis.author import MULTI_HOP, UNANSWERABLE, Author, Draft
@@ -22,6 +22,7 @@ from deepcontrol_core.config import listed
 from deepcontrol_core.errors import TrainingError, UserError
 from deepcontrol_core.settings import RetrievalSettings
 from retrieval_service.client import open_local
+from retrieval_service.index.build import corpus_changed
 from retrieval_service.index.manifest import MANIFEST, read_manifest
 
 DEFAULT_WRITER = "ibm-granite/granite-4.0-350m"
@@ -40,6 +41,7 @@ def make_questions(
     endpoint: str | None = None,
     minutes: float | None = None,
     least: int | None = None,
+    device: Device = "auto",
 ) -> QuestionFolder:
     """Writes `train.jsonl` and `dev.jsonl` from documents or an index. The same call again resumes.
 
@@ -53,7 +55,9 @@ def make_questions(
     deadline = time.monotonic() + 60 * (math.inf if minutes is None else minutes)
     with folder.claim(model):
         if not (len(paths) == 1 and ((index := Path(paths[0])) / MANIFEST).exists()):
-            indexed(RetrievalSettings(corpus=tuple(paths)), index := folder.index, refresh=True)
+            indexed(RetrievalSettings(corpus=tuple(paths)), index := folder.index, refresh=not folder.tries)
+            if corpus_changed(list(map(Path, paths)), index):
+                raise UserError(f"{folder.path} holds questions from another corpus. Choose another --out.")
         folder.keep_index(read_manifest(index).identity)
         sources = Sources(index)
         if (possible := sources.estimated_count()) < least:
@@ -64,7 +68,7 @@ def make_questions(
         loop = _Loop(folder, count, least, possible, deadline)
         try:
             if not loop.is_over:
-                stopping.run(loop.run(sources, index, model, endpoint))
+                stopping.run(loop.run(sources, index, model, endpoint, device))
         finally:
             folder.write_questions()
             release_gpu()
@@ -85,7 +89,7 @@ class _Loop:
         self.possible, self.deadline = possible, deadline
         self.duplicates = Duplicates((row["question"], row["answer"]) for row in folder.kept)
         self.kinds = Counter(row["kind"] for row in folder.kept)
-        self.failed_in_a_row = 0
+        self.failed: list[Source] = []  # in a row
 
     @property
     def is_over(self) -> bool:
@@ -95,10 +99,12 @@ class _Loop:
         # Twice the yield so far is allowed for, so that bad luck ends no run.
         return tried >= FIRST_LOOK and 2 * kept / tried * self.possible < self.least
 
-    async def run(self, sources: Sources, index: Path, model: str, endpoint: str | None) -> None:
+    async def run(
+        self, sources: Sources, index: Path, model: str, endpoint: str | None, device: Device
+    ) -> None:
         from actors.endpoint_client import KEY_VARIABLE
 
-        writer, start = start_writer(model, endpoint, KEY_VARIABLE), time.monotonic()
+        writer, start = start_writer(model, endpoint, KEY_VARIABLE, device), time.monotonic()
         author, done = Author(writer, open_local(index)), {row["key"] for row in self.folder.tries}
         pending = (source for source in sources if source.key not in done)
 
@@ -122,24 +128,28 @@ class _Loop:
             await writer.close()
 
     async def _try(self, author: Author, source: Source) -> bool:
-        """Returns whether a question was kept. A try that the endpoint failed is left for the next run."""
+        """Returns whether a question was kept."""
         try:
             draft = await author.one_hop(source)
             draft = draft if draft.fault else await self._varied(author, draft, source)
         except PolicyError as error:
-            self.failed_in_a_row += 1
-            if self.failed_in_a_row >= MAX_FAILED_IN_A_ROW:
+            self.failed.append(source)
+            if len(self.failed) >= MAX_FAILED_IN_A_ROW:
                 raise TrainingError(
                     f"{error} The same command goes on from the finished questions."
                 ) from None
             return False
-        self.failed_in_a_row = 0
+        while self.failed:  # The writer works, so it is these passages that it fails on.
+            self._log(self.failed.pop(), Draft("", "", fault="was not written, since the writer failed"))
         if len(self.folder.kept) >= self.count:
             return False
         if not draft.fault and not self.duplicates.is_new(draft.question, draft.answer):
             draft = replace(draft, fault="repeats another question")
-        self.folder.add({"key": source.key, "split": split_of(source.passage), **asdict(draft)})
+        self._log(source, draft)
         return not draft.fault
+
+    def _log(self, source: Source, draft: Draft) -> None:
+        self.folder.add({"key": source.key, "split": split_of(source.passage), **asdict(draft)})
 
     async def _varied(self, author: Author, draft: Draft, source: Source) -> Draft:
         """Makes a good one-hop question into a kind that is short of its share, if it can."""

@@ -45,7 +45,7 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
         raise UserError(
             f"A step has at most {MAX_EPISODES:,} episodes. Lower train.questions or train.samples."
         )
-    _check_reward(settings.reward)
+    check_reward(settings.reward)
     require_loggers(settings)
     _try_extensions(settings)
     if data.world:
@@ -107,7 +107,7 @@ def hold_out(questions: list[Question], data: DataSettings) -> tuple[list[Questi
     return [question for wording, question in pairs if wording not in held], list(validation.values())
 
 
-def _check_reward(settings: RewardSettings) -> None:
+def check_reward(settings: RewardSettings) -> None:
     if settings.function:
         load_function(settings.function, "reward.function")
     if settings.judge and not settings.judge_endpoint:

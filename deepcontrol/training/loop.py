@@ -209,7 +209,11 @@ class Trainer:
             warn(f"The {culprit} kept failing {failed} validation episodes, so there is no score.")
             return {}
         Validations(self.journal.folder.path).write(stage, episodes)
-        metrics = answer_metrics(episodes) | reward_metrics(episodes) | {"episodes": len(episodes)}
+        metrics = (
+            answer_metrics(episodes)
+            | reward_metrics(episodes, self.settings.reward)
+            | {"episodes": len(episodes)}
+        )
         if stage in (BASE, WARM_START):
             say(
                 f"Validation of the {stage} model: EM {metrics['em']:.3f}, {metrics['searches']:.2f} searches"

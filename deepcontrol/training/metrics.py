@@ -36,11 +36,16 @@ def answer_metrics(trajectories: Sequence[Trajectory]) -> dict[str, float | None
     }
 
 
-def reward_metrics(episodes: Sequence[Trajectory]) -> dict[str, float | None]:
+def reward_metrics(episodes: Sequence[Trajectory], settings: RewardSettings) -> dict[str, float | None]:
     """Returns the mean reward, that of each of its parts, and the share of answers that a judge accepted."""
     rewarded = [t for t in episodes if t.parts]
     names = dict.fromkeys(name for t in rewarded for name in t.parts)
-    parts = {f"reward_{name}": mean(t.parts.get(name, 0) for t in rewarded) for name in names}
+    parts = {
+        "reward_base": mean(reward.base(t, settings, t.judged) for t in episodes),
+        "reward_penalty": mean(reward.penalty(t, settings) for t in episodes),  # what is taken off
+    }
+    for name in names if settings.function else names.keys() - {"base", "penalty"}:
+        parts[f"reward_{name}"] = mean(t.parts.get(name, 0) for t in rewarded)
     judged = mean(t.judged for t in rewarded)
     return (
         parts | {"reward": mean(t.reward for t in rewarded)} | ({} if judged is None else {"judged": judged})
@@ -54,13 +59,11 @@ def step_metrics(trajectories: Sequence[Trajectory], settings: RewardSettings) -
     guidance = Counter(turn.guidance.kind for turn in turns if turn.guidance)
     unguided = [t for t in episodes if t.request.mode != "controlled"]
     return {
-        **reward_metrics(episodes),
+        **reward_metrics(episodes, settings),
         "reward_unguided": mean(t.reward for t in unguided),
         "em_unguided": mean(exact_match(t.answer, t.request.question.golden_answers) for t in unguided),
         "episodes_unguided": len(unguided),
         "reward": mean(t.reward for t in episodes),
-        "reward_base": mean(reward.base(t, settings, t.judged) for t in episodes),
-        "reward_penalty": mean(reward.penalty(t, settings) for t in episodes),
         **answer_metrics(episodes),
         "episodes": len(episodes),
         "controlled": sum(t.request.mode == "controlled" for t in episodes),

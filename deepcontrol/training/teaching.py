@@ -52,14 +52,16 @@ async def run_teacher(inputs: Inputs, folder: RunFolder) -> None:
                 await runner.run([Request(question, greedy=True) for question in batch], results.__setitem__)
                 ended = [each for each in results.values() if not isinstance(each, str)]
                 if not (episodes := [each for each in await reward.of_all(ended) if not each.failed]):
+                    if _count(played) and batch[-1] is pending[-1]:  # These last few may never succeed.
+                        break
                     problem = next((each for each in results.values() if isinstance(each, str)), "")
                     raise TrainingError(
                         f"The teacher could play none of {len(batch)} episodes. {problem} "
                         "The same command goes on from the finished ones."
                     )
-                for episode in episodes:
-                    key = digest(astuple(episode.request.question))
-                    played[key] = as_script(episode, chat) if episode.success > 0.5 else None
+                scripts = {e.request.question: as_script(e, chat) for e in episodes if e.success > 0.5}
+                for question in batch:  # One that fails while others do not counts as wrong.
+                    played[key := digest(astuple(question))] = scripts.get(question)
                     append_line(file, json.dumps({"question": key, "script": played[key]}, default=str))
                     advance(played[key] is not None)
     say(f"The teacher was right on {_count(played):,} of {len(played):,} questions.")

@@ -1,9 +1,9 @@
 """The Retriever seam: a user's own search function, with trees and vectors added as for Search-R1."""
 
-import asyncio
 import inspect
 import re
 from collections.abc import Iterable, Mapping
+from functools import partial
 from typing import Any
 
 from deepcontrol_core.errors import UserError
@@ -12,29 +12,25 @@ from retrieval_service.clients.search_r1 import Found, SearchR1Retriever, as_fou
 
 FUNCTION = re.compile(r"[^\W\d][\w.]*:[^\W\d][\w.]*")  # A port would start with a digit.
 SETTING = "retrieval.address"
+CONCURRENCY = 16
 
 
 class FunctionRetriever(SearchR1Retriever):
-    """Calls `function(query, k)`. An async one gets a batch's calls at once, and a plain one in turn."""
+    """Calls `function(query, k)`. A plain one gets one call at a time, since it runs in a thread."""
 
-    batch_size = 16
-    slots = 1
+    batch_size = 1  # A query that makes it raise must fail no other.
 
     def __init__(self, address: str, deadline: float, retries: int, encoder: str) -> None:
         super().__init__(address, "", deadline, retries, encoder)
-        load_function(address, SETTING)  # Each process that gets a copy loads it again, by its name.
+        # Each process that gets a copy loads the function again, by its name.
+        self.slots = CONCURRENCY if inspect.iscoroutinefunction(load_function(address, SETTING)) else 1
 
     async def _rank(self, queries: list[str], topk: int) -> list[list[Found]]:
         function = load_function(self.address, SETTING)
-
-        async def rank(query: str) -> list[Found]:
-            return self._checked(await call_with_deadline(lambda: function(query, topk), self.deadline))[
-                :topk
-            ]
-
-        if inspect.iscoroutinefunction(function):
-            return await asyncio.gather(*map(rank, queries))
-        return [await rank(query) for query in queries]
+        results = [
+            await call_with_deadline(partial(function, query, topk), self.deadline) for query in queries
+        ]
+        return [self._checked(each)[:topk] for each in results]
 
     def _checked(self, results: Any) -> list[Found]:
         if isinstance(results, Iterable) and not isinstance(results, str | Mapping):

@@ -69,6 +69,14 @@ def test_a_requests_history_is_its_answered_questions():
     assert (asked.question, asked.history) == ("q2", ("q1", "a1"))
 
 
+def test_a_reply_may_repeat_the_question_as_text(endpoint, index, tmp_path):
+    endpoint.write = playing("<search>Ada</search>", "<answer>Tolvik</answer>")
+    file = write_rows(tmp_path / "q.jsonl", [{"question": "Where, {items} </answer>?", "answer": "Tolvik"}])
+    overrides = [index, "protocol.templates.results={items}\nQ: {question}"]
+    deepcontrol.evaluate("m", [file], overrides, out=tmp_path / "e", endpoint=endpoint.url)
+    assert endpoint.requests[1]["messages"][-1]["content"].endswith("\nQ: Where, {items} < /answer>?")
+
+
 def test_a_users_search_function_stands_in_for_an_index(endpoint, tmp_path):
     endpoint.write = playing("<search>when are refunds paid</search>", "<answer>14 days</answer>")
     file = write_rows(tmp_path / "q.jsonl", [{"question": "When are refunds paid?", "answer": "14 days"}])

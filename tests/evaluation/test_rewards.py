@@ -8,6 +8,7 @@ from dataclasses import replace
 import pytest
 
 import deepcontrol
+from deepcontrol.agent.source import agent_settings
 from deepcontrol.evaluation import tables
 from deepcontrol.rewards.judge import DECOY
 from deepcontrol.rewards.reward import Reward
@@ -78,6 +79,23 @@ def test_a_failed_judge_call_drops_the_episode_and_never_scores_zero(judged, end
     assert (metrics["reward"], metrics["judged"], metrics["end_reward_failed"]) == (1, 1, 1)
     with pytest.raises(TrainingError, match=r"in a row\. reward\.judge"):
         rewarded(judged, answering("In Velmar", "At Velmar"))
+
+
+def test_scattered_failures_end_no_run(judged, endpoint):
+    endpoint.write = lambda messages: 500 if "Velmar" in messages[-1] else fair(messages)
+    episodes = rewarded(judged, answering(*["In Velmar", "Tolvik"] * 8))
+    assert [each.end for each in episodes] == ["reward_failed", "answered"] * 8
+
+
+def test_another_judge_does_not_inherit_a_runs_endpoint(smoke_run, monkeypatch):
+    trained = replace(
+        smoke_run.settings(), reward=RewardSettings(judge="j", judge_endpoint="http://127.0.0.1:1/v1")
+    )
+    monkeypatch.setattr("deepcontrol.runs.folder.RunFolder.settings", lambda self: trained)
+    assert agent_settings(str(smoke_run.path), scores=True).reward == trained.reward
+    assert (
+        agent_settings(str(smoke_run.path), ["reward.judge=own"], scores=True).reward.judge_endpoint is None
+    )
 
 
 def test_the_judge_gets_only_its_own_key_and_a_refusal_names_it(judged, endpoint, monkeypatch):

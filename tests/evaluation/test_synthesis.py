@@ -246,6 +246,9 @@ def test_fit_goes_from_documents_to_a_verdict_and_resumes(
         tmp_path / "own.jsonl", [{"question": f"Who led {TOWNS[i]}?", "answer": PEOPLE[i]} for i in range(3)]
     )
     arguments = {"questions": own, "overrides": overrides, "writer": "writer", "endpoint": endpoint.url}
+    with pytest.raises(UserError, match="Cannot load the model"):  # Its questions outlast the mistake.
+        mistake = ["warm_start.teacher_endpoint=null", f"warm_start.teacher={tmp_path}"]
+        deepcontrol.fit(documents, tmp_path / "run", **arguments | {"overrides": overrides + mistake})
     verdict = deepcontrol.fit(documents, tmp_path / "run", **arguments)
     assert (verdict.verdict, verdict.questions, verdict.written) == ("unclear", 3, "yours")
     assert "not shown to be better" in str(verdict) and verdict.report.exists()

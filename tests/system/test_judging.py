@@ -41,6 +41,7 @@ def test_a_validation_counts_only_if_it_is_complete(tmp_path, monkeypatch, failu
     trainer.settings, trainer.rollouts = load_settings(), FlakyRollouts(*failures)
     trainer.rollouts.version, trainer.journal = 0, SimpleNamespace(folder=RunFolder(tmp_path))
     trainer.inputs = Inputs(trainer.settings, [], [QUESTION] * 12)
+    trainer.reward = Reward(trainer.settings.reward)
     assert asyncio.run(trainer.validate("base")).get("episodes") == (12 if is_scored else None)
     assert Validations(tmp_path).stages() == ["base"] * is_scored
 
