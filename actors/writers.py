@@ -41,10 +41,11 @@ class LocalWriter:
         self._template = ChatTemplate(tokenizer, PLAIN_CHAT)
         self.tokens = Counter[str]()
 
-    async def write(self, texts: Sequence[str], max_tokens: int) -> str:
-        chat = self._chat
+    async def write(self, texts: Sequence[str], max_tokens: int, opening: str = "") -> str:
+        """The reply is made to start with `opening`."""
+        chat, start = self._chat, self._chat.encode(self._chat.plain(opening))
         sampling = Sampling(max_tokens, 0.0, stop_strings=("\n",), stop_tokens=chat.stop_tokens)
-        tokens = (await self._engine.generate(self._context(texts), sampling)).tokens
+        tokens = start + (await self._engine.generate(self._context(texts) + start, sampling)).tokens
         self.tokens["written"] += len(tokens)
         return _first_line(chat.decode([token for token in tokens if token not in chat.stop_tokens]))
 

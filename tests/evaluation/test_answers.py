@@ -55,12 +55,12 @@ def test_a_scripted_answer_cites_its_file_and_section_and_an_abstention_nothing(
     ],
 )
 def test_a_rewritten_follow_up_may_only_add_words_from_the_conversation(rewrite, is_taken):
-    async def write(texts, max_tokens):
+    async def write(texts, max_tokens, opening):
         return rewrite
 
     asked, history = "Where was she born?", ["Who taught Bram?", "Ada Quill"]
     result = asyncio.run(standing_alone(asked, history, SimpleNamespace(write=write)))
-    assert result == (rewrite if is_taken else asked)
+    assert result == (rewrite if is_taken else f"{asked} (after: Who taught Bram? Ada Quill)")
 
 
 def test_a_requests_history_is_its_answered_questions():
