@@ -113,7 +113,7 @@ class _Loop:
                 advance(await self._try(author, source))
 
         try:
-            with progress("Good questions", self.count) as advance:
+            with progress("Good questions", self.count if math.isinf(self.deadline) else None) as advance:
                 advance(len(self.folder.kept))
                 async with asyncio.TaskGroup() as working:
                     for _ in range(ENDPOINT_CONCURRENCY if endpoint else LOCAL_CONCURRENCY):
