@@ -33,7 +33,7 @@ def chat_messages(texts: Sequence[str], system: str | None = None) -> list[Any]:
 class EndpointClient:
     """A failure that may pass raises `PolicyError`, after the retries. A refusal raises `UserError`."""
 
-    def __init__(self, url: str, model: str, key_variable: str = KEY_VARIABLE) -> None:
+    def __init__(self, url: str, model: str, key_variable: str) -> None:
         if (parts := urlsplit(url)).scheme not in ("http", "https"):
             raise UserError("An endpoint is a base URL, such as http://127.0.0.1:8000/v1.")
         self.model, self._key_variable = model, key_variable
@@ -43,9 +43,9 @@ class EndpointClient:
         self._is_reasoner = False
         self.tokens = Counter[str]()  # `read` and `written`, as the endpoint counts them
 
-    async def reply(self, messages: list[Any], max_tokens: int, temperature: float = 0) -> Any:
+    async def reply(self, messages: list[Any], max_tokens: int) -> Any:
         try:
-            response = await self._complete(messages, max_tokens, temperature)
+            response = await self._complete(messages, max_tokens)
         except (openai.AuthenticationError, openai.PermissionDeniedError, openai.NotFoundError) as error:
             raise UserError(
                 f"The endpoint refused {self.model} with HTTP {error.status_code}: "
@@ -71,12 +71,12 @@ class EndpointClient:
     async def aclose(self) -> None:
         await self._client.close()
 
-    async def _complete(self, messages: list[Any], max_tokens: int, temperature: float) -> Any:
+    async def _complete(self, messages: list[Any], max_tokens: int) -> Any:
         """No stop strings are sent, because a server would also stop inside a thought, and drop the tag."""
         create = partial(self._client.chat.completions.create, model=self.model, messages=messages)
         if not self._is_reasoner:
             try:
-                return await create(temperature=temperature, max_tokens=max_tokens)
+                return await create(temperature=0, max_tokens=max_tokens)
             except openai.BadRequestError as error:
                 is_about_limits = error.param in ("max_tokens", "temperature")
                 if not (is_about_limits or "max_completion_tokens" in str(error)):

@@ -75,6 +75,5 @@ class _Replay:
 
 
 def _saw_answer(trajectory: Trajectory) -> bool:
-    shown = [*trajectory.given, *(item for turn in trajectory.turns for item in turn.shown)]
     answers = trajectory.request.question.golden_answers
-    return any(contains_answer(f"{item.title} {item.text}", answers) for item in shown)
+    return any(contains_answer(f"{item.title} {item.text}", answers) for item in trajectory.shown)

@@ -33,7 +33,7 @@ def is_unanswerable(answers: Sequence[str]) -> bool:
 
 def cited(trajectory: Trajectory) -> dict[int, list[Shown]]:
     """Returns what was shown under each id that the answer cites: the hit, and its expansions."""
-    shown = [item for turn in trajectory.turns for item in turn.shown]
+    shown = trajectory.shown
     ids = trajectory.turns[-1].ids if trajectory.answer else ()
     return {number: [item for item in shown if number in (item.number, item.parent)] for number in ids}
 

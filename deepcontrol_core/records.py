@@ -133,6 +133,11 @@ class Trajectory:
         return self.turns[-1].argument if self.end == "answered" else None
 
     @property
+    def shown(self) -> list[Shown]:
+        """Every item that the agent saw, in its prompt and then in the replies."""
+        return [*self.given, *(item for turn in self.turns for item in turn.shown)]
+
+    @property
     def violations(self) -> int:
         return sum(turn.action == "malformed" for turn in self.turns)
 

@@ -45,9 +45,8 @@ class Answer:
         Texts that hold the answer come first. A summary is cited only if no passage holds it.
         """
         said = [trajectory.answer] if trajectory.answer else []
-        shown = [*trajectory.given, *(item for turn in trajectory.turns for item in turn.shown)]
-        if abstained := abstains(trajectory.answer):
-            shown = []
+        abstained = abstains(trajectory.answer)
+        shown = [] if abstained else trajectory.shown
         shown = [item for items in cited(trajectory).values() for item in items] or shown
         longest = {item.node: item for item in sorted(shown, key=lambda item: len(item.text))}
         seen = [Citation.of(longest[node], said) for node in dict.fromkeys(item.node for item in shown)]

@@ -13,8 +13,10 @@ from deepcontrol_core.citations import abstains, is_unanswerable
 
 SCORES = ("em", "f1")
 COSTS = ("searches", "expansions", "violations", "tokens", "sampled_tokens")
-KEPT = ("group", "id", "data_source", "question", "golden_answers", "prediction", "end", *SCORES, *COSTS)
-KEPT_IF_THERE = ("judged", "parts", "citation_precision")
+KEPT = (
+    *("group", "id", "data_source", "question", "golden_answers", "prediction", "end", *SCORES, *COSTS),
+    *("judged", "parts", "citation_precision"),
+)
 
 
 def scores_in(rows: Iterable[Row]) -> tuple[str, ...]:
@@ -29,11 +31,7 @@ def prediction(row: Row, kind: str, labelled: set[str]) -> Row:
 
 def brief(row: Row, its_outcome: str) -> Row:
     analysis = {"outcome": its_outcome, "kind": question_kind(row)}
-    return (
-        {name: row[name] for name in (*KEPT, *KEPT_IF_THERE) if name in row}
-        | analysis
-        | {"searches": len(row["steps"])}
-    )
+    return {name: row[name] for name in KEPT if name in row} | analysis | {"searches": len(row["steps"])}
 
 
 def grouped(rows: Sequence[Row], key: Callable[[Row], str]) -> dict[str, list[Row]]:

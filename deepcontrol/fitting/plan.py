@@ -27,7 +27,7 @@ def sizes_here(minutes: float, device: str) -> Sizes:
     if device == "cpu" or not torch.cuda.is_available():
         return Sizes([f"model={SMALL_MODEL}"], min(max(round(2 * minutes), LEAST_TESTED), MOST_TESTED))
     is_large = torch.cuda.get_device_properties(0).total_memory >= LARGE_MODEL_BYTES
-    warm_start = ["warm_start.episodes=2000", "warm_start.batch=8", "warm_start.lr=3.0e-4"]
+    warm_start = ["warm_start.episodes=2000", "warm_start.batch=8"]
     train = ["train.questions=32", "train.samples=8", "train.checkpoint_every=20"]
     return Sizes([f"model={LARGE_MODEL if is_large else SMALL_MODEL}", *warm_start, *train], MOST_TESTED)
 

@@ -21,12 +21,12 @@ from deepcontrol.shipped import find_config
 from deepcontrol.synthesis.folder import QuestionFolder
 from deepcontrol.synthesis.run import make_questions
 from deepcontrol.training.indexes import indexed
-from deepcontrol.training.inputs import check_reward, hold_out
+from deepcontrol.training.inputs import check_reward, hold_out, write_questions
 from deepcontrol.training.run import train
 from deepcontrol_core.citations import is_unanswerable
 from deepcontrol_core.config import listed, load_settings
 from deepcontrol_core.errors import TrainingError, UserError
-from deepcontrol_core.files import remove_folder, replace_text
+from deepcontrol_core.files import remove_folder
 from deepcontrol_core.folders import writing_to
 from deepcontrol_core.questions import read_questions
 from deepcontrol_core.records import Question
@@ -108,8 +108,8 @@ def fit(
         if "questions" not in plan.choices:
             left = WRITING_SHARE * minutes - plan.spent / 60
             training, test = _questions(settings, run, own, sizes.tested, left, writer, endpoint)
-            _write(run.inputs / TRAIN, training)
-            _write(run.inputs / TEST, test)
+            write_questions(run.inputs / TRAIN, training)
+            write_questions(run.inputs / TEST, test)
             plan.choose("questions", "yours" if own else "model-written")
         if "rag_start" not in plan.choices:
             remove_folder(run.path / BASELINES)
@@ -205,7 +205,3 @@ def _train(settings: Settings, run: RunFolder, minutes: float) -> None:
     data = replace(settings.data, train=(str(run.inputs / TRAIN),), validation=(str(run.inputs / TEST),))
     data = replace(data, question_field=None, answer_field=None)  # They describe the user's file.
     train(replace(settings, data=data, train=replace(settings.train, minutes=minutes)), run.path)
-
-
-def _write(file: Path, questions: Sequence[Question]) -> None:
-    replace_text(file, "".join(json.dumps(asdict(question)) + "\n" for question in questions))

@@ -72,9 +72,7 @@ def prepare_inputs(settings: Settings, folder: Path) -> Inputs:
         train, validation = hold_out(given, data)
     if validation and not data.validation:
         folder.mkdir(parents=True, exist_ok=True)
-        replace_text(
-            folder / HELD_OUT, "".join(json.dumps(asdict(question)) + "\n" for question in validation)
-        )
+        write_questions(folder / HELD_OUT, validation)
     model = settings.model
     if model == "tiny" and not Path(model := str(folder / TINY_MODEL)).exists():
         from deepcontrol.demo.tiny_model import write_tiny_model
@@ -105,6 +103,10 @@ def hold_out(questions: list[Question], data: DataSettings) -> tuple[list[Questi
     pairs = list(zip(wordings, questions, strict=True))
     validation = {wording: question for wording, question in pairs if wording in held}
     return [question for wording, question in pairs if wording not in held], list(validation.values())
+
+
+def write_questions(file: Path, questions: Sequence[Question]) -> None:
+    replace_text(file, "".join(json.dumps(asdict(question)) + "\n" for question in questions))
 
 
 def check_reward(settings: RewardSettings) -> None:
